@@ -1,0 +1,23 @@
+"""One implementation of every operation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .grouped_matmul import GroupedMatmul
+from .latent_attention import LatentAttention
+from .paged_attention import PagedAttention
+from .sparse_attention import SparseAttention
+from .token_selection import TokenSelection
+from .weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    name: str
+    grouped_matmul: GroupedMatmul
+    # Reorders weights for grouped_matmul, once, as they are loaded. Every array keeps its leading L and G axes.
+    arrange: Callable[[Weights], Weights]
+    paged_attention: PagedAttention
+    latent_attention: LatentAttention
+    sparse_attention: SparseAttention
+    token_selection: TokenSelection

@@ -1,0 +1,50 @@
+"""A ragged batch of sequences in the paged cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+TILE = 32  # rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """S sequences whose new tokens lie one after another in `tokens` rows. All arrays are int32.
+
+    Padding sequences come last, with no rows and a context length of 0. Rows from query_starts[-1] on are padding.
+    """
+
+    query_starts: jax.Array  # [S + 1]: sequence s owns rows query_starts[s] to query_starts[s + 1]
+    context_lengths: jax.Array  # [S]: tokens in the cache, the new ones included, which are its last
+    slots: jax.Array  # [S]: each sequence's row of the page table
+    page_table: jax.Array  # [slots, most pages]: entries past a context's end are stale, but inside the pool
+    tokens: int = field(metadata={"static": True})
+
+    def sequence_of_rows(self) -> jax.Array:
+        """[tokens]: the sequence that owns each row. Padding rows get the last one."""
+        return jnp.sum(jnp.arange(self.tokens)[:, None] >= self.query_starts[1:-1], axis=1)
+
+    def positions(self) -> jax.Array:
+        """[tokens]: each row's place in its context, or -1 for padding."""
+        rows, sequences = jnp.arange(self.tokens), self.sequence_of_rows()
+        positions = self.context_lengths[sequences] - self.query_starts[sequences + 1] + rows
+        return jnp.where(rows < self.query_starts[-1], positions, -1)
+
+    def map_tiles(self, function: Callable[[jax.Array, jax.Array, jax.Array], jax.Array], out: jax.Array) -> jax.Array:
+        """Fills `out` with function(rows, their ascending positions, page table), for a few rows of one sequence."""
+        tile = min(TILE, self.tokens)
+        tile_counts = -(-jnp.diff(self.query_starts) // tile)
+        tile_ends = jnp.cumsum(tile_counts)
+
+        def fill_tile(index: jax.Array, out: jax.Array) -> jax.Array:
+            sequence = jnp.sum(tile_ends <= index)
+            end, length = self.query_starts[sequence + 1], self.context_lengths[sequence]
+            first = self.query_starts[sequence] + (index - tile_ends[sequence] + tile_counts[sequence]) * tile
+            rows = jnp.minimum(first + jnp.arange(tile), end - 1)  # a short tile repeats its last row
+            result = function(rows, length - end + rows, self.page_table[self.slots[sequence]])
+            return out.at[rows].set(result.astype(out.dtype))
+
+        return jax.lax.fori_loop(0, tile_ends[-1], fill_tile, out)

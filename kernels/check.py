@@ -1,0 +1,110 @@
+"""Compares kernels with the reference on small inputs of a model's own kind."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from . import reference, samples
+from .backend import Kernels
+from .latent_attention import LatentHeads
+from .paged_attention import Heads
+from .token_selection import IndexHeads
+from .weights import Storage
+
+TOLERANCE = 0.02  # of a row's size; rounding to bfloat16 stays well under it
+BATCHES = [(1, 700), (1, 5)], [(1, 130), (90, 200), (3, 3)]  # decode and prefill take different paths
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of its kernels."""
+
+    activations: DTypeLike
+    kv: DTypeLike
+    heads: Heads | LatentHeads
+    matrices: frozenset[tuple[Storage, int]]  # each with its number of inputs
+    index: IndexHeads | None = None
+
+
+def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
+    """For each operation that the model uses, what measures an implementation's error."""
+    measures: dict[str, Callable[..., float]] = {"grouped_matmul": _matmul_error}
+    if needs.index:
+        measures |= {"sparse_attention": _sparse_error, "token_selection": _selection_error}
+    else:
+        operation = "paged_attention" if isinstance(needs.heads, Heads) else "latent_attention"
+        measures[operation] = functools.partial(_dense_error, operation)
+    return {operation: functools.partial(measure, needs) for operation, measure in measures.items()}
+
+
+def _matmul_error(needs: Needs, kernels: Kernels) -> float:
+    rng, errors = np.random.default_rng(0), []
+    for storage, inputs in sorted(needs.matrices):
+        if reference.for_storage(kernels, storage) is not kernels:
+            continue
+        weights = samples.random_weights(rng, (2, 3, 256, inputs), storage if storage in ("fp8", "int4") else "plain")
+        for sizes in ([1, 0, 2], [150, 0, 70]):
+            rows = jnp.asarray(rng.standard_normal((sum(sizes), inputs)), needs.activations)
+
+            def multiply(each: Kernels, rows: jax.Array, weights: Any, sizes: jax.Array) -> jax.Array:
+                return each.grouped_matmul(rows, each.arrange(weights), jnp.int32(1), sizes, needs.activations)
+
+            errors.append(_error(*_both(multiply, kernels, rows, weights, jnp.asarray(sizes))))
+    return float(np.max(errors))
+
+
+def _dense_error(operation: str, needs: Needs, kernels: Kernels) -> float:
+    def attend(each: Kernels, batch: Any, *inputs: Any) -> jax.Array:
+        return getattr(each, operation)(batch, needs.heads)(*inputs, jnp.int32(1))
+
+    sample: Any = samples.random_attention if isinstance(needs.heads, Heads) else samples.random_latent_attention
+    rng = np.random.default_rng(0)
+    inputs = [sample(rng, sequences, needs.heads, needs.kv, needs.activations) for sequences in BATCHES]
+    return float(np.max([_error(*_both(attend, kernels, *each), each[0].query_starts[-1]) for each in inputs]))
+
+
+def _sparse_error(needs: Needs, kernels: Kernels) -> float:
+    rng, errors, heads = np.random.default_rng(0), [], needs.heads
+    assert needs.index and isinstance(heads, LatentHeads)
+
+    def attend(each: Kernels, queries: jax.Array, pages: Any, chosen: jax.Array, counts: jax.Array) -> jax.Array:
+        return each.sparse_attention(queries, pages, jnp.int32(1), chosen, counts, heads)
+
+    for sequences in BATCHES:
+        batch, queries, pages = samples.random_latent_attention(rng, sequences, heads, needs.kv, needs.activations)
+        got, want = _both(attend, kernels, queries, pages, *samples.random_choice(rng, batch, needs.index.top))
+        errors.append(_error(got, want, batch.query_starts[-1]))
+    return float(np.max(errors))
+
+
+def _selection_error(needs: Needs, kernels: Kernels) -> float:
+    """The largest share of a row's tokens that the reference did not choose."""
+    rng, errors, heads = np.random.default_rng(0), [], needs.index
+    assert heads
+
+    def select(each: Kernels, batch: Any, queries: jax.Array, weights: jax.Array, pages: Any) -> jax.Array:
+        return each.token_selection(batch, heads)(queries, weights, pages, jnp.int32(1))
+
+    for sequences in ([(1, 3 * heads.top)], [(1, 5), (40, heads.top + 20), (3, 2 * heads.top)]):
+        batch, *inputs = samples.random_selection(rng, sequences, heads, needs.kv, needs.activations)
+        counts = np.minimum(np.asarray(batch.positions()) + 1, heads.top)
+        rows = zip(*_both(select, kernels, batch, *inputs), counts, strict=True)
+        errors += [1 - np.isin(want[:count], got[:count]).mean() for got, want, count in rows if count]
+    return float(np.max(errors))
+
+
+def _both(run: Callable[..., jax.Array], kernels: Kernels, *inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+    got, want = (np.asarray(jax.jit(functools.partial(run, each))(*inputs)) for each in (kernels, reference.kernels()))
+    return got, want
+
+
+def _error(got: np.ndarray, want: np.ndarray, rows: Any = None) -> float:
+    """The worst row's, relative to its size. NaN if any value is."""
+    got, want = got[:rows].astype(np.float32), want[:rows].astype(np.float32)
+    return float(np.max(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))

@@ -1,0 +1,222 @@
+"""Grouped matmul for Hopper. docs/hopper.md gives the reasons for its design.
+
+It computes the transposed product, weights times rows. Each block stays on its SM and takes work items in turn: one
+warpgroup copies tiles into a ring of stages, and each of the others dequantises and multiplies 64 rows of the matrix.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from .. import mosaic
+from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
+from ..weights import Format, Weights
+from .hopper_plan import MOST_CONSUMERS, ROW_ALIGNMENT, STAGING_BYTES, Tiles, choose_tiles, list_visits
+from .hopper_weights import COLUMNS_PER_SCALE, WEIGHTS_PER_WORD, dequantise, scale_rows
+
+BAND = 16  # tiles of rows that meet a tile of weights one after another, while it is in L2
+LOADER_REGISTERS, CONSUMER_REGISTERS = 32, 112  # for each thread; five warpgroups start with 96
+
+
+def grouped_matmul(
+    rows: jax.Array,
+    weights: Weights,
+    layer: jax.Array,
+    group_sizes: jax.Array,
+    out_dtype: DTypeLike,
+    *,
+    interpret: Interpret = None,
+    sms: int = mosaic.SMS,
+    tiles: Tiles | None = None,
+) -> jax.Array:
+    """Takes weights from `hopper_weights.arrange`. `tiles` overrides the choice made for a GPU with `sms` SMs."""
+    _check(rows, weights)
+    (m, k), n = rows.shape, weights.outputs
+    tiles = tiles or choose_tiles(m, k, weights, sms)
+    stored = jnp.dtype(jnp.bfloat16 if tiles.splits == 1 and out_dtype == jnp.bfloat16 else jnp.float32)
+    consumers = tiles.outputs // WGMMA_ROWS
+    stages = _allocate_stages(tiles, weights)
+    staged_rows = min(tiles.rows, STAGING_BYTES // (WGMMA_ROWS * stored.itemsize))
+
+    parts = mosaic.launch(
+        lambda layer, count, *refs: _Block(tiles, weights.format, interpret, layer[0], count[0], *refs).run(),
+        f"grouped_matmul_{weights.format}_{tiles.rows}x{tiles.outputs}x{tiles.depth}",
+        tiles.blocks,
+        consumers + 1,
+        out_type=jax.ShapeDtypeStruct((tiles.splits, m, n), stored),
+        scratch_types=[
+            stages,
+            mosaic.result_buffer((consumers, staged_rows, WGMMA_ROWS), stored),
+            Ring.allocate(tiles.stages, writes=2 if weights.scales is None else 3, consumers=consumers),
+        ],
+        interpret=interpret,
+    )(
+        jnp.reshape(layer, 1),
+        *list_visits(group_sizes, m, tiles.rows),
+        _Operands(jnp.pad(rows, ((0, -m % ROW_ALIGNMENT), (0, 0))), weights.values, weights.scales),
+    )
+    return (parts[0] if tiles.splits == 1 else parts.sum(0)).astype(out_dtype)
+
+
+def _check(rows: jax.Array, weights: Weights) -> None:
+    k, n = rows.shape[1], weights.outputs
+    if rows.dtype != jnp.bfloat16:
+        raise NotImplementedError(f"The Hopper matmul takes bfloat16 rows, not {rows.dtype}.")
+    if weights.format == "plain" and weights.values.dtype != jnp.bfloat16:
+        raise NotImplementedError(f"The Hopper matmul takes plain weights in bfloat16, not {weights.values.dtype}.")
+    if k % 32 or n % 16:
+        raise NotImplementedError(f"The Hopper matmul needs K in multiples of 32 and N of 16, not K={k} and N={n}.")
+    if weights.values.shape[3] * WEIGHTS_PER_WORD[weights.format] != k:
+        raise ValueError(f"Rows of {k} columns do not fit {weights.values.shape} weights. Were these arranged?")
+
+
+class _Operands(NamedTuple):
+    """Whole arrays in global memory, or a tile of each for every stage in shared memory."""
+
+    rows: Ref
+    values: Ref
+    scales: Ref | None
+
+
+def _allocate_stages(tiles: Tiles, weights: Weights) -> _Operands:
+    words = tiles.depth // WEIGHTS_PER_WORD[weights.format]
+    scales = None
+    if weights.scales is not None:
+        scales = plgpu.SMEM((tiles.stages, scale_rows(tiles.depth, weights.format), tiles.outputs), jnp.bfloat16)
+    return _Operands(
+        mosaic.operand_buffer((tiles.stages, tiles.rows, tiles.depth), jnp.bfloat16),
+        mosaic.operand_buffer((tiles.stages, tiles.outputs, words), weights.values.dtype),
+        scales,
+    )
+
+
+class _Item(NamedTuple):
+    visit: jax.Array
+    first_output: jax.Array
+    split: jax.Array
+    first_tile: jax.Array  # along K
+    steps: jax.Array
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The kernel. A `step` counts the stages that this block has been through, over all its items."""
+
+    tiles: Tiles
+    format: Format
+    interpret: Interpret
+    layer: jax.Array
+    visit_count: jax.Array
+    visits: Ref  # [4, most visits]
+    inputs: _Operands
+    out: Ref  # [splits, M, N]
+    stages: _Operands
+    staging: Ref  # [consumers, rows, 64]
+    ring: Ring
+
+    def run(self) -> None:
+        consumers = self.tiles.outputs // WGMMA_ROWS
+        total = self.visit_count * self.items_per_visit
+        items = lax.div(total - mosaic.block_index() + self.tiles.blocks - 1, self.tiles.blocks)
+
+        def load() -> None:
+            if consumers == MOST_CONSUMERS:
+                plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
+            lax.fori_loop(0, items, self.load_item, 0)
+
+        def consume() -> None:
+            if consumers == MOST_CONSUMERS:
+                plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+            lax.fori_loop(0, items, self.multiply_item, 0)
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(mosaic.warpgroup_index() == consumers, load, consume)
+
+    @property
+    def items_per_visit(self) -> int:
+        return pl.cdiv(self.out.shape[2], self.tiles.outputs) * self.tiles.splits
+
+    def item(self, turn: jax.Array) -> _Item:
+        tiles, steps = self.tiles, self.inputs.rows.shape[1] // self.tiles.depth
+        band, index = mosaic.divide(turn * tiles.blocks + mosaic.block_index(), BAND * self.items_per_visit)
+        index, visit = mosaic.divide(index, jnp.minimum(BAND, self.visit_count - band * BAND))
+        column, split = mosaic.divide(index, tiles.splits)
+        first, end = lax.div(split * steps, tiles.splits), lax.div((split + 1) * steps, tiles.splits)
+        return _Item(band * BAND + visit, column * tiles.outputs, split, first, end - first)
+
+    def load_item(self, turn: jax.Array, first_step: jax.Array) -> jax.Array:
+        tiles, item, inputs, stages = self.tiles, self.item(turn), self.inputs, self.stages
+        layer, group = self.layer, self.visits[0, item.visit]
+        rows, outputs = pl.ds(self.visits[1, item.visit], tiles.rows), pl.ds(item.first_output, tiles.outputs)
+        words = stages.values.shape[2]
+
+        @pl.loop(0, item.steps)
+        def _(index: jax.Array) -> None:
+            stage, tile = self.ring.stage(first_step + index), item.first_tile + index
+            copies = [
+                (inputs.values.at[layer, group, outputs, pl.ds(tile * words, words)], stages.values.at[stage]),
+                (inputs.rows.at[rows, pl.ds(tile * tiles.depth, tiles.depth)], stages.rows.at[stage]),
+            ]
+            if inputs.scales is not None and stages.scales is not None:
+                span = pl.ds(lax.div(tile * tiles.depth, COLUMNS_PER_SCALE[self.format]), stages.scales.shape[1])
+                copies.append((inputs.scales.at[layer, group, span, outputs], stages.scales.at[stage]))
+            self.ring.fill(first_step + index, copies)
+
+        return first_step + item.steps
+
+    def multiply_item(self, turn: jax.Array, first_step: jax.Array) -> jax.Array:
+        item = self.item(turn)
+
+        def accumulate(sums: Ref) -> jax.Array:
+            pl.loop(first_step, first_step + item.steps)(functools.partial(self.multiply_stage, sums))
+            return sums[...]
+
+        self.store(item, pl.run_scoped(accumulate, plgpu.ACC((WGMMA_ROWS, self.tiles.rows), jnp.float32)))
+        return first_step + item.steps
+
+    def multiply_stage(self, sums: Ref, step: jax.Array) -> None:
+        stage, outputs = self.ring.wait(step), pl.ds(mosaic.warpgroup_index() * WGMMA_ROWS, WGMMA_ROWS)
+        rows, values = self.stages.rows.at[stage], self.stages.values.at[stage, outputs]
+        if self.stages.scales is None:
+            plgpu.wgmma(sums, values, rows.transpose((1, 0)))
+        else:
+            self.multiply_quantised(sums, rows, values, self.stages.scales.at[stage, :, outputs])
+        plgpu.wgmma_wait(0)  # the other consumers keep the tensor cores busy meanwhile
+        self.ring.release(step)
+
+    def multiply_quantised(self, sums: Ref, rows: Ref, values: Ref, scales: Ref) -> None:
+        """Dequantises 64 columns while the tensor cores multiply the 64 before them."""
+        words = plgpu.load(values, layout=plgpu.Layout.WGMMA)
+        per_word, per_scale = WEIGHTS_PER_WORD[self.format], COLUMNS_PER_SCALE[self.format]
+        zero = jnp.minimum(self.visit_count, 0)
+        width = min(self.tiles.depth, 64)
+        span = min(width, per_scale)
+        for first in range(0, self.tiles.depth, width):
+            pieces = []
+            for column in range(first, first + width, span):
+                packed = words[:, column // per_word : (column + span) // per_word]
+                pieces.append(dequantise(packed, scales.at[column // per_scale], self.format, zero, self.interpret))
+            plgpu.wgmma(sums, jnp.concatenate(pieces, axis=1), rows.at[:, first : first + width].transpose((1, 0)))
+            # Beside the sums of 128 rows there are registers for only one set of weights.
+            plgpu.wgmma_wait(1 if self.tiles.rows < 128 else 0)
+
+    def store(self, item: _Item, sums: jax.Array) -> None:
+        """Transposes [64 outputs, rows] sums through shared memory, and writes the rows that the group owns."""
+        first, start, end = (self.visits[field, item.visit] for field in (1, 2, 3))
+        consumer, size = mosaic.warpgroup_index(), self.staging.shape[1]
+        staging = self.staging.at[consumer]
+        target = self.out.at[item.split, :, pl.ds(item.first_output + consumer * WGMMA_ROWS, WGMMA_ROWS)]
+        for offset in range(0, self.tiles.rows, size):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            part = sums[:, offset : offset + size].astype(staging.dtype)
+            part = plgpu.layout_cast(part, plgpu.Layout.WGMMA_TRANSPOSED)
+            mosaic.store(staging.transpose((1, 0)), part, conflict_free=staging.dtype == jnp.bfloat16)
+            low, high = jnp.maximum(start, first + offset), jnp.minimum(end, first + offset + size)
+            mosaic.store_rows([(staging, target)], low - first - offset, low, jnp.maximum(high - low, 0))

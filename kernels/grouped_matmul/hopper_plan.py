@@ -1,0 +1,87 @@
+"""How the Hopper matmul is cut up: tile sizes from the shapes, and the tiles of rows to visit from the group sizes."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from ..mosaic import SHARED_BYTES, WGMMA_ROWS
+from ..weights import Weights
+from .hopper_weights import WEIGHTS_PER_WORD, scale_rows
+
+ROW_ALIGNMENT = 8  # a swizzled TMA copy starts at a multiple of this
+ROW_TILES = (8, 16, 32, 64, 128)
+MOST_CONSUMERS = 4
+ENOUGH_STAGES, MOST_STAGES = 4, 8
+STAGING_BYTES = 8192  # for each consumer's results
+
+# Overheads, as the bytes that one SM would have read meanwhile. They are estimates, not measurements.
+ITEM_COST = 16 * 1024
+REDUCTION_COST = 48 * 1024
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One work item multiplies `rows` rows by `outputs` rows of a matrix, over one of `splits` parts of K."""
+
+    rows: int
+    outputs: int  # 64 for each consumer warpgroup
+    depth: int  # columns in one stage; divides K
+    stages: int
+    splits: int
+    blocks: int
+
+
+def choose_tiles(m: int, k: int, weights: Weights, sms: int) -> Tiles:
+    groups, n = weights.values.shape[1:3]
+    chosen = min(groups, m)
+    # Leave room for uneven groups and unaligned starts: a second tile would read the weights again.
+    wanted = min(m, 2 * m // chosen + ROW_ALIGNMENT)
+    rows = next((size for size in ROW_TILES if size >= wanted), ROW_TILES[-1])
+    outputs = min(MOST_CONSUMERS, pl.cdiv(n, WGMMA_ROWS)) * WGMMA_ROWS
+
+    # A stage takes a 128-byte line from each row of the matrix, or half of one if that would leave too few stages.
+    per_word = WEIGHTS_PER_WORD[weights.format]
+    for words in (64, 32):
+        depth = math.gcd(k, words * per_word)
+        stage_bytes = 2 * (outputs * (depth // per_word + scale_rows(depth, weights.format)) + rows * depth)
+        stages = min(MOST_STAGES, (SHARED_BYTES - MOST_CONSUMERS * STAGING_BYTES) // stage_bytes)
+        if stages >= ENOUGH_STAGES:
+            break
+
+    column_tiles, steps = pl.cdiv(n, outputs), k // depth
+    likely_items = max(chosen, pl.cdiv(m, rows)) * column_tiles
+
+    def cost(splits: int) -> float:
+        waves = pl.cdiv(likely_items * splits, sms)
+        reduction = REDUCTION_COST + 8 * splits * m * n / sms if splits > 1 else 0
+        return waves * (pl.cdiv(steps, splits) * stage_bytes + ITEM_COST) + reduction
+
+    splits = min(range(1, steps + 1), key=cost)
+    return Tiles(rows, outputs, depth, stages, splits, min(sms, _most_visits(m, groups, rows) * column_tiles * splits))
+
+
+def list_visits(group_sizes: jax.Array, m: int, rows: int) -> tuple[jax.Array, jax.Array]:
+    """The count [1] of tiles of rows, and [4, most] their groups, first rows, and the start and end of their own rows.
+
+    A group's first tile starts at the aligned row before the group does, and so overlaps earlier groups.
+    """
+    groups = jnp.arange(len(group_sizes))
+
+    def sum_before(values: jax.Array) -> jax.Array:  # one fusion, where cumsum takes several launches
+        return jnp.sum(jnp.where(groups < groups[:, None], values, 0), axis=1)
+
+    starts = sum_before(group_sizes)
+    ends, aligned = starts + group_sizes, starts & -ROW_ALIGNMENT
+    counts = jnp.where(group_sizes > 0, (ends - aligned + rows - 1) // rows, 0)
+    index = jnp.arange(_most_visits(m, len(groups), rows))[:, None] - sum_before(counts)  # [visit, group]
+    first = aligned + index * rows
+    fields = jnp.broadcast_arrays(groups, first, jnp.maximum(first, starts), jnp.minimum(first + rows, ends))
+    return counts.sum(keepdims=True), jnp.sum(jnp.where((index >= 0) & (index < counts), jnp.stack(fields), 0), axis=2)
+
+
+def _most_visits(m: int, groups: int, rows: int) -> int:
+    # Each group but the first may cover some rows again, and leave its last tile nearly empty.
+    return min(m, pl.cdiv(m + (min(groups, m) - 1) * (ROW_ALIGNMENT + rows - 2), rows))

@@ -1,0 +1,39 @@
+"""Multi-head latent attention (MLA) of a ragged batch, in its absorbed form: all heads share one cached row a token.
+
+A token's key is its latent followed by its rotary part, and its value is the latent alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import jax
+
+from ..batch import Batch
+from ..pages import Pages
+
+
+@dataclass(frozen=True)
+class LatentHeads:
+    queries: int
+    latent: int
+    rotary: int
+    scale: float  # of the attention logits
+
+
+class LatentPages(NamedTuple):
+    """Apart, so that in FP8 each has its own scale: a rotary key is not normed, and can dwarf its latent."""
+
+    latents: Pages  # rows of [latent]
+    rotary: Pages  # rows of [rotary]
+
+
+# (queries [tokens, heads, latent + rotary], pages, layer) -> [tokens, heads, latent] of the queries' type.
+# Padding rows, in and out, may hold anything.
+AttendLatents = Callable[[jax.Array, LatentPages, jax.Array], jax.Array]
+
+
+class LatentAttention(Protocol):
+    def __call__(self, batch: Batch, heads: LatentHeads) -> AttendLatents:
+        """Divides the work once per step, outside the loop over layers, and returns what each layer calls."""
+        ...

@@ -1,0 +1,1 @@
+"""What the C++ kernels share: their build, vector types and threads."""

@@ -1,0 +1,163 @@
+"""Compiles for a Hopper GPU that is not there, and reports what each Pallas kernel takes of an SM.
+
+It needs jax-cuda13-plugin and nvidia-cuda-nvcc, but no driver. Without a driver, set JAX_PLATFORMS=cpu.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from .mosaic import SMS
+
+Gpu = Literal["h100", "h200"]
+
+MEMORY_BYTES = {"h100": 81_559 << 20, "h200": 143_771 << 20}
+BYTES_PER_SECOND = {"h100": 3_350_000_000_000, "h200": 4_800_000_000_000}
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    name: str
+    registers: int  # of each thread at launch, before warpgroups trade them
+    spilled_bytes: int  # of each thread
+    shared_bytes: int  # of a block's buffers
+    warnings: tuple[str, ...]  # from ptxas, such as that it had to serialise wgmma
+
+
+@dataclass(frozen=True)
+class Report:
+    program: jax.stages.Compiled  # to inspect; it cannot run
+    temporary_bytes: int  # of each GPU
+    kernels: list[KernelUse]
+
+
+def missing_packages() -> list[str]:
+    installed = {
+        "jax-cuda13-plugin": importlib.util.find_spec("jax_cuda13_plugin") is not None,
+        "nvidia-cuda-nvcc": any(Path(folder, "cu13/bin/ptxas").exists() for folder in _nvidia_folders()),
+    }
+    return [package for package, found in installed.items() if not found]
+
+
+@functools.cache
+def absent_devices(gpu: Gpu = "h100", hosts: int = 1, per_host: int = 1) -> list[Any]:
+    """Devices for the shardings of the arguments of `compile_for`."""
+    topology = f"1x{hosts}x{per_host}"  # the first number counts NVLink domains
+    return topologies.get_topology_desc(gpu, "cuda", target_config=_target(gpu), topology=topology).devices
+
+
+def compile_for(function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> Report:
+    """Arguments are trees of jax.ShapeDtypeStruct. Those with no sharding go to one H100.
+
+    Call it from one thread, and before the same kernels are compiled in any other way in this process.
+    """
+
+    def place(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if shape.sharding:
+            return shape
+        return shape.update(sharding=NamedSharding(Mesh(absent_devices(), ("gpu",)), PartitionSpec()))
+
+    with _mosaic_dumps() as folder:
+        # A new function each time, so that JAX lowers it again.
+        lowered = jax.jit(functools.partial(function), **jit_options).lower(*jax.tree.map(place, arguments))
+        program = lowered.compile()
+        kernels = _read_dumps(folder, lowered.as_text())
+    memory = program.memory_analysis()
+    assert memory is not None
+    return Report(program, memory.temp_size_in_bytes, kernels)
+
+
+# Mosaic runs ptxas once in a process for each kernel, so later reports need the first one's logs.
+_logs_by_hash: dict[str, str] = {}
+
+
+def _read_dumps(folder: Path, module: str) -> list[KernelUse]:
+    """The dumps say only a kernel's name, so kernels that share a name are reported as one, by their worst."""
+    names = {path.name.rpartition("_")[0] for path in folder.glob("*.resources.txt")}  # each ends in a serial number
+    calls = dict(re.findall(r'kernel_hash = "(.*?)", (.*)', module))
+    return [
+        _read_kernel(folder, name, [key for key, call in calls.items() if f"\\00{name}_mosaic_gpu\\00" in call])
+        for name in sorted(names)
+    ]
+
+
+def _read_kernel(folder: Path, name: str, hashes: list[str]) -> KernelUse:
+    def dumps(suffix: str) -> str:
+        return "".join(path.read_text() for path in folder.glob(f"{name}_[0-9]*.{suffix}"))
+
+    logs = [_logs_by_hash.setdefault(key, dumps("ptxas")) for key in hashes]
+    if not all(logs):
+        raise RuntimeError(f"There is no log of {name} from ptxas: it was compiled before, and cached.")
+    log = "".join(logs)
+    return KernelUse(
+        name,
+        registers=_largest(r"Used (\d+) registers", log),
+        spilled_bytes=_largest(r"(\d+) bytes spill stores", log),
+        shared_bytes=_largest(r"smem_scratch_bytes=(\d+)", dumps("resources.txt")),
+        warnings=tuple(line for line in log.splitlines() if re.search("warning|Performance Loss|ignored", line)),
+    )
+
+
+def _largest(pattern: str, text: str) -> int:
+    return max(map(int, re.findall(pattern, text)))
+
+
+@contextlib.contextmanager
+def _mosaic_dumps() -> Iterator[Path]:
+    """Has Mosaic write its logs to a folder. It also tries to disassemble, so its complaints are sent there too."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "stderr").open("w") as complaints:
+        earlier, stderr = os.environ.get("MOSAIC_GPU_DUMP_TO"), os.dup(2)
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        os.dup2(complaints.fileno(), 2)
+        try:
+            yield Path(folder)
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            if earlier is None:
+                del os.environ["MOSAIC_GPU_DUMP_TO"]
+            else:
+                os.environ["MOSAIC_GPU_DUMP_TO"] = earlier
+
+
+def _nvidia_folders() -> list[str]:
+    spec = importlib.util.find_spec("nvidia")
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
+def _target(gpu: Gpu) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    fields = {
+        "core_count": SMS,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.98,
+        "device_memory_size": MEMORY_BYTES[gpu],
+        "memory_bandwidth": BYTES_PER_SECOND[gpu],
+        "l2_cache_size": 50 << 20,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": 227 << 10,
+        "shared_memory_per_core": 228 << 10,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        **{f"registers_per_{owner}_limit": 1 << 16 for owner in ("block", "core")},
+        **{f"thread_dim_limit_{axis}": limit for axis, limit in zip("xyz", (1024, 1024, 64), strict=True)},
+        **{f"block_dim_limit_{axis}": 2**bits - 1 for axis, bits in zip("xyz", (31, 16, 16), strict=True)},
+        **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
+        "dnn_version": '"9.10.0"',
+        "cub_version": '"3.1.2"',
+        "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    }
+    device = " ".join(f"{field}: {value}" for field, value in fields.items())
+    return f'platform_name: "CUDA" device_description_str: "NVIDIA {gpu.upper()}" gpu_device_info {{ {device} }}'

@@ -1,0 +1,53 @@
+"""The paged KV cache."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from . import fp8
+
+PAGE_SIZE = 64  # tokens; one wgmma tile of keys
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pages:
+    """A row of [..., dim] for each token and layer. Unused positions hold what the last owner left, NaN included."""
+
+    values: jax.Array  # [layers, pages, ..., PAGE_SIZE, dim]; uint8 holds e4m3 bits
+    # FP8 only: [layers, pages, ..., PAGE_SIZE]. In float32 they would cost 64-wide heads a 17th of the pool.
+    scales: jax.Array | None
+
+    @classmethod
+    def empty(cls, layers: int, pages: int, row: tuple[int, ...], dtype: DTypeLike) -> Self:
+        shape, dim = (layers, pages, *row[:-1], PAGE_SIZE), row[-1]
+        if dtype == jnp.float8_e4m3fn:
+            return cls(jnp.zeros((*shape, dim), jnp.uint8), jnp.zeros(shape, jnp.bfloat16))
+        return cls(jnp.zeros((*shape, dim), dtype), None)
+
+    def write(self, layer: jax.Array | int, pages: jax.Array, offsets: jax.Array, rows: jax.Array) -> "Pages":
+        """Stores rows [T, ..., dim] at pages[t], offsets[t]. A row whose page is past the pool is dropped."""
+        where = (layer, pages, *[slice(None)] * (rows.ndim - 2), offsets)
+        if self.scales is None:
+            return Pages(self.values.at[where].set(rows.astype(self.values.dtype), mode="drop"), None)
+        codes, scales = fp8.quantise(rows.astype(jnp.float32))
+        return Pages(
+            self.values.at[where].set(codes, mode="drop"),
+            self.scales.at[where].set(scales.astype(self.scales.dtype), mode="drop"),
+        )
+
+    def read(self, layer: jax.Array | int, pages: jax.Array) -> jax.Array:
+        """Whole pages in float32: [len(pages), ..., PAGE_SIZE, dim]."""
+        return self._read(layer, pages)
+
+    def read_rows(self, layer: jax.Array | int, places: jax.Array) -> jax.Array:
+        """Rows of [dim] in float32, from places (page * PAGE_SIZE + offset) in any shape."""
+        return self._read(layer, *jnp.divmod(places, PAGE_SIZE))
+
+    def _read(self, *where: jax.Array | int) -> jax.Array:
+        if self.scales is None:
+            return self.values[where].astype(jnp.float32)
+        return fp8.decode(self.values[where]) * self.scales[where].astype(jnp.float32)[..., None]

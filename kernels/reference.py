@@ -1,0 +1,26 @@
+"""The kernels in plain JAX, for any device."""
+
+from .backend import Kernels
+from .grouped_matmul.reference import arrange, grouped_matmul
+from .latent_attention.reference import latent_attention
+from .paged_attention.reference import paged_attention
+from .sparse_attention.reference import sparse_attention
+from .token_selection.reference import token_selection
+from .weights import Storage
+
+
+def kernels() -> Kernels:
+    return Kernels(
+        name="reference",
+        grouped_matmul=grouped_matmul,
+        arrange=arrange,
+        paged_attention=paged_attention,
+        latent_attention=latent_attention,
+        sparse_attention=sparse_attention,
+        token_selection=token_selection,
+    )
+
+
+def for_storage(preferred: Kernels, storage: Storage) -> Kernels:
+    """The kernels that multiply such weights. Only the reference reads NVFP4."""
+    return kernels() if storage == "nvfp4" else preferred

@@ -1,0 +1,121 @@
+"""Random inputs for comparing a kernel with its reference."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from . import fp8
+from .batch import Batch
+from .latent_attention import LatentHeads, LatentPages
+from .paged_attention import Heads
+from .pages import PAGE_SIZE, Pages
+from .token_selection import IndexHeads
+from .weights import FP8_BLOCK, INT4_GROUP, Format, Weights
+
+Sequences = Sequence[tuple[int, int]]  # the new tokens and the context length of each
+
+
+def random_weights(rng: np.random.Generator, shape: tuple[int, int, int, int], format: Format) -> Weights:
+    """[L, G, N, K] weights whose products with unit-normal rows are near unit size."""
+    layers, groups, n, k = shape
+    size = k**-0.5
+    if format == "plain":
+        return Weights(jnp.asarray(rng.standard_normal(shape, np.float32) * size, jnp.bfloat16), None, format)
+    if format == "fp8":
+        values = fp8.encode(jnp.asarray(rng.standard_normal(shape, np.float32) * 100))
+        scales = rng.uniform(0.5, 1.5, (layers, groups, -(-k // FP8_BLOCK), n)) * size / 100
+        return Weights(values, jnp.asarray(scales, jnp.float32), format)
+    values = rng.integers(0, 256, (layers, groups, n, k // 2), np.uint8)
+    scales = rng.uniform(-1, 1, (layers, groups, k // INT4_GROUP, n)) * size / 2.7
+    return Weights(jnp.asarray(values), jnp.asarray(scales, jnp.bfloat16), format)
+
+
+def random_attention(
+    rng: np.random.Generator,
+    sequences: Sequences,
+    heads: Heads,
+    kv_dtype: DTypeLike,
+    dtype: DTypeLike = jnp.bfloat16,
+    padding: int = 3,
+) -> tuple[Batch, jax.Array, Pages]:
+    """A batch, its queries and two layers of pages.
+
+    Slots and pages are shuffled, and all that a kernel must ignore is NaN: layer 0, unused positions, padding rows.
+    """
+    batch, used = _random_batch(rng, sequences, padding)
+    queries = _random_rows(rng, batch, (heads.queries, heads.dim), dtype)
+    return batch, queries, _random_pages(rng, used, heads.cached_row, kv_dtype)
+
+
+def random_latent_attention(
+    rng: np.random.Generator,
+    sequences: Sequences,
+    heads: LatentHeads,
+    kv_dtype: DTypeLike,
+    dtype: DTypeLike = jnp.bfloat16,
+    padding: int = 3,
+) -> tuple[Batch, jax.Array, LatentPages]:
+    batch, used = _random_batch(rng, sequences, padding)
+    pages = LatentPages(*(_random_pages(rng, used, (width,), kv_dtype) for width in (heads.latent, heads.rotary)))
+    return batch, _random_rows(rng, batch, (heads.queries, heads.latent + heads.rotary), dtype), pages
+
+
+def random_choice(rng: np.random.Generator, batch: Batch, top: int) -> tuple[jax.Array, jax.Array]:
+    """For each row, up to `top` places in the pool that it may see, followed by wild numbers; and how many."""
+    positions, tables = np.asarray(batch.positions()), np.asarray(batch.page_table[batch.slots])
+    chosen, counts = rng.integers(-(2**31), 2**31, (batch.tokens, top), np.int32), np.minimum(positions + 1, top)
+    for row, sequence in enumerate(batch.sequence_of_rows().tolist()):
+        page, offset = np.divmod(rng.permutation(positions[row] + 1)[:top], PAGE_SIZE)
+        chosen[row, : counts[row]] = tables[sequence, page] * PAGE_SIZE + offset
+    return jnp.asarray(chosen), jnp.asarray(counts)
+
+
+def random_selection(
+    rng: np.random.Generator,
+    sequences: Sequences,
+    heads: IndexHeads,
+    kv_dtype: DTypeLike,
+    dtype: DTypeLike = jnp.bfloat16,
+    padding: int = 3,
+) -> tuple[Batch, jax.Array, jax.Array, Pages]:
+    """A batch, its queries, their heads' weights and two layers of keys."""
+    batch, used = _random_batch(rng, sequences, padding)
+    queries = _random_rows(rng, batch, (heads.queries, heads.dim), dtype)
+    weights = _random_rows(rng, batch, (heads.queries,), jnp.float32)
+    return batch, queries, weights, _random_pages(rng, used, (heads.dim,), kv_dtype)
+
+
+def _random_batch(rng: np.random.Generator, sequences: Sequences, padding: int) -> tuple[Batch, np.ndarray]:
+    """Also gives which positions of the pool are in use, as [pages, PAGE_SIZE]."""
+    counts, lengths = np.array([*sequences, *[(0, 0)] * padding]).T
+    needed = -(-lengths // PAGE_SIZE)
+    order, slots = rng.permutation(needed.sum() + 1), rng.permutation(len(counts))
+    table, used = np.full((len(counts), needed.max() + 1), order[-1]), np.zeros((len(order), PAGE_SIZE), bool)
+    for slot, length, owned in zip(slots, lengths, np.split(order, np.cumsum(needed)), strict=False):
+        table[slot, : len(owned)] = owned
+        page, offset = np.divmod(np.arange(length), PAGE_SIZE)
+        used[owned[page], offset] = True
+    starts, *indices = (jnp.asarray(array, jnp.int32) for array in (np.cumsum([0, *counts]), lengths, slots, table))
+    return Batch(starts, indices[0], indices[1], indices[2], tokens=int(counts.sum()) + padding), used
+
+
+def _random_rows(rng: np.random.Generator, batch: Batch, row: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    rows = rng.standard_normal((batch.tokens, *row), np.float32)
+    rows[int(batch.query_starts[-1]) :] = np.nan
+    return jnp.asarray(rows, dtype)
+
+
+def _random_pages(rng: np.random.Generator, used: np.ndarray, row: tuple[int, ...], dtype: DTypeLike) -> Pages:
+    rows = rng.standard_normal((used.size, *row), np.float32)
+    rows *= rng.uniform(0.5, 2, (used.size, *row[:-1], 1))
+    rows[~used.ravel()] = np.nan
+
+    @jax.jit
+    def write(rows: jax.Array) -> Pages:
+        page, offset = jnp.divmod(jnp.arange(used.size), PAGE_SIZE)
+        return Pages.empty(2, len(used), row, dtype).write(0, page, offset, rows * jnp.nan).write(1, page, offset, rows)
+
+    return write(rows)

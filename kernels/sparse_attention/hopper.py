@@ -1,0 +1,51 @@
+"""Sparse attention for Hopper: the latent attention kernel, with each 64 of a token's chosen rows as a page."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from .. import mosaic
+from ..latent_attention import LatentHeads, LatentPages
+from ..latent_attention.hopper import attend_to, rows_per_token
+from ..mosaic import PLACES, WGMMA_ROWS, Interpret, Ref
+from ..paged_attention.hopper_schedule import Tiles, make_schedule
+from ..pages import PAGE_SIZE
+
+
+def sparse_attention(
+    queries: jax.Array,
+    pages: LatentPages,
+    layer: jax.Array,
+    chosen: jax.Array,
+    counts: jax.Array,
+    heads: LatentHeads,
+    *,
+    interpret: Interpret = None,
+    sms: int = mosaic.SMS,
+) -> jax.Array:
+    if chosen.shape[1] % PAGE_SIZE:
+        raise NotImplementedError(f"Hopper attention takes a multiple of 64 chosen tokens, not {chosen.shape[1]}.")
+    schedule = make_schedule(_list_tiles(counts, rows_per_token(heads)), 1, sms)
+    return attend_to(_Choice(chosen), schedule, heads, "sparse_attention", interpret)(queries, pages, layer)
+
+
+class _Choice(NamedTuple):
+    chosen: Ref  # [tokens, top]
+
+    def of_page(self, tile: Tiles, page: jax.Array) -> jax.Array:
+        first = page * PAGE_SIZE
+        places = plgpu.load(self.chosen.at[tile.slot, pl.ds(first, PAGE_SIZE)], layout=PLACES, optimized=False)
+        is_chosen = plgpu.broadcasted_iota(jnp.int32, places.shape, 0, layout=PLACES) < tile.length - first
+        return jnp.where(is_chosen, places, self.chosen[tile.slot, first])
+
+
+def _list_tiles(counts: jax.Array, heads: int) -> Tiles:
+    """Each token is a sequence of its own, whose context is its choice."""
+    per_token = pl.cdiv(heads, WGMMA_ROWS)
+    token, index = jnp.divmod(jnp.arange(len(counts) * per_token + 1), per_token)
+    first_head, length = index * WGMMA_ROWS, jnp.pad(jnp.repeat(counts, per_token), (0, 1))
+    rows = jnp.where(length > 0, jnp.minimum(heads - first_head, WGMMA_ROWS), 0)
+    return Tiles(token * heads + first_head, rows, length - 1 - token, length, token, -(-length // PAGE_SIZE))

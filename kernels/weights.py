@@ -1,0 +1,87 @@
+"""Stacks of matrices, plain or quantised."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from . import fp8
+
+Format = Literal["plain", "fp8", "int4", "nvfp4"]
+Storage = Literal["bfloat16", "float32", "fp8", "int4", "nvfp4"]  # a format, with a plain one's type
+
+FP8_BLOCK = 128
+INT4_GROUP = 32
+NVFP4_GROUP = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    """One [N, K] matrix (outputs by inputs) for each of L layers and G groups. K is a multiple of 32, N of 16.
+
+    format  values                              scales                               gains
+    plain   [L, G, N, K] bfloat16 or float32
+    fp8     [L, G, N, K] uint8, e4m3 bits       [L, G, ceil(K/128), N] float32
+    int4    [L, G, N, K/2] uint8, signed        [L, G, K/32, N] bfloat16
+    nvfp4   [L, G, N, K/2] uint8, e2m1 bits     [L, G, K/16, N] uint8, e4m3 bits     [L, G, 1, N] float32
+
+    Every output has scales of its own, so matrices can be joined or split along N anywhere, and scales that were
+    published by block, by channel or by tensor all fit. A byte of four-bit values has the even column in its low half.
+    They are not stored as jnp.int4 because XLA on a CPU unpacks the whole of such an array to slice it.
+    """
+
+    values: jax.Array
+    scales: jax.Array | None
+    format: Format = field(metadata={"static": True})
+    gains: jax.Array | None = None
+
+    @classmethod
+    def abstract(cls, shape: tuple[int, int, int, int], storage: Storage) -> Self:
+        """The shapes and types alone of [L, G, N, K] weights."""
+        *stack, n, k = shape
+
+        def zeros() -> Self:
+            def per_output(columns: int, dtype: DTypeLike) -> jax.Array:
+                return jnp.zeros((*stack, -(-k // columns), n), dtype)
+
+            nibbles = jnp.zeros((*stack, n, k // 2), jnp.uint8)
+            match storage:
+                case "fp8":
+                    return cls(jnp.zeros(shape, jnp.uint8), per_output(FP8_BLOCK, jnp.float32), storage)
+                case "int4":
+                    return cls(nibbles, per_output(INT4_GROUP, jnp.bfloat16), storage)
+                case "nvfp4":
+                    return cls(nibbles, per_output(NVFP4_GROUP, jnp.uint8), storage, per_output(k, jnp.float32))
+                case _:
+                    return cls(jnp.zeros(shape, storage), None, "plain")
+
+        return jax.eval_shape(zeros)
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[2]
+
+    def dequantise(self, layer: jax.Array | int, group: jax.Array | int) -> jax.Array:
+        """One [N, K] matrix: as stored if plain, otherwise in float32."""
+        values = self.values[layer, group]
+        if self.scales is None:
+            return values
+        scales = self.scales[layer, group].T
+        if self.format == "fp8":
+            return fp8.decode(values) * scales.repeat(FP8_BLOCK, 1)[:, : values.shape[1]]
+        nibbles = jnp.stack([values & 15, values >> 4], axis=-1).reshape(*scales.shape, -1).astype(jnp.int32)
+        if self.gains is None:
+            numbers, scales = (nibbles ^ 8) - 8, scales.astype(jnp.float32)
+        else:
+            numbers, scales = _decode_e2m1(nibbles), fp8.decode(scales) * self.gains[layer, group].T
+        return (numbers * scales[..., None]).reshape(self.outputs, -1)
+
+
+def _decode_e2m1(nibbles: jax.Array) -> jax.Array:
+    """A sign bit over an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6."""
+    index = nibbles & 7
+    magnitude = jnp.where(index < 4, index / 2, jnp.where(index < 7, index - 2, 6))
+    return jnp.where(nibbles < 8, magnitude, -magnitude)
