@@ -1,0 +1,75 @@
+"""A model's shape. A family is data: there is one decoder."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that turns; the rest of a head does not
+    gain: float  # of the cosines and sines
+    interleaved: bool  # whether dimension 0 pairs with 1, and not with the middle one
+
+
+@dataclass(frozen=True)
+class GroupedQuery:
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float
+    qkv_bias: bool
+    out_bias: bool
+    qk_norm: bool
+
+
+@dataclass(frozen=True)
+class Latent:
+    heads: int
+    query_rank: int  # 0: queries are projected in one step
+    rank: int
+    plain_dim: int  # of a key, without its rotary part
+    rotary_dim: int
+    value_dim: int
+    scale: float
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class Indexer:
+    heads: int
+    dim: int
+    top: int
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    per_token: int
+    width: int
+    shared_width: int = 0  # of the MLP that every token also goes through
+    sigmoid_scale: float | None = None  # None: a softmax over the chosen experts, with no bias
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    has_experts: bool
+    has_indexer: bool  # in a sparse model, a layer without one reuses the last choice
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    vocab: int
+    hidden: int
+    max_context: int
+    norm_eps: float
+    tied_head: bool
+    layers: tuple[LayerKind, ...]
+    unused_layers: range  # on disk, but not run: those for drafting, and any that were cut off
+    rope: Rope
+    attention: GroupedQuery | Latent
+    indexer: Indexer | None
+    mlp_width: int
+    routing: Routing | None
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float

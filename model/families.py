@@ -1,0 +1,119 @@
+"""Reads each family's published config.json."""
+
+from typing import Any
+
+from .config import Config, GroupedQuery, Indexer, Latent, LayerKind, Rope, Routing
+from .fields import Fields
+from .rope import latent_logit_gain, parse_rope
+
+LATENT_FAMILIES = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "kimi_k25")
+FAMILIES = ("glm4_moe", "granitemoe", "llama", *LATENT_FAMILIES)
+
+
+def parse_config(raw: Any, layers: int | None = None) -> Config:
+    """With `layers`, the model ends after that many."""
+    fields = Fields(raw, "the config")
+    family = fields.raw.get("model_type")
+    if family not in FAMILIES:
+        raise ValueError(f"model_type {family!r} is not supported; Ascua serves {', '.join(sorted(FAMILIES))}")
+    if family == "kimi_k25":
+        fields = fields.section("text_config")
+    fields.require(hidden_act="silu", mlp_bias=False)
+
+    stored = fields.count("num_hidden_layers")
+    if layers and layers > stored:
+        raise ValueError(f"--layers is {layers}, but the model has {stored}")
+    attention, rope = _latent(fields) if family in LATENT_FAMILIES else _grouped_query(fields, family)
+    routing, has_experts = _routing(fields, family, stored)
+    indexer, has_indexer = _indexer(fields, stored) if family == "glm_moe_dsa" else (None, [False] * stored)
+    return Config(
+        family=family,
+        vocab=fields.count("vocab_size"),
+        hidden=fields.count("hidden_size"),
+        max_context=fields.count("max_position_embeddings", 2048),
+        norm_eps=fields.number("rms_norm_eps", 1e-5 if family.startswith("glm") else 1e-6),
+        tied_head=fields.switch("tie_word_embeddings"),
+        layers=tuple(map(LayerKind, has_experts, has_indexer))[:layers],
+        unused_layers=range(layers or stored, stored + _drafting_layers(fields, family)),
+        rope=rope,
+        attention=attention,
+        indexer=indexer,
+        mlp_width=fields.count("intermediate_size"),
+        routing=routing,
+        embedding_scale=fields.number("embedding_multiplier", 1),
+        residual_scale=fields.number("residual_multiplier", 1),
+        logit_scale=1 / fields.number("logits_scaling", 1),
+    )
+
+
+def _drafting_layers(fields: Fields, family: str) -> int:
+    unstated = family.startswith("glm") and "num_nextn_predict_layers" not in fields.raw
+    return 1 if unstated else fields.count("num_nextn_predict_layers", 0)
+
+
+def _grouped_query(fields: Fields, family: str) -> tuple[GroupedQuery, Rope]:
+    kv_heads = fields.count("num_key_value_heads", fields.count("num_attention_heads"))
+    heads = fields.count("num_attention_heads", unit=kv_heads)
+    dim = fields.count("head_dim", fields.count("hidden_size") // heads)
+    bias, is_glm = fields.switch("attention_bias"), family == "glm4_moe"
+    scale = fields.number("attention_multiplier", 1) if family == "granitemoe" else dim**-0.5
+    attention = GroupedQuery(heads, kv_heads, dim, scale, bias, bias and not is_glm, fields.switch("use_qk_norm"))
+    return attention, parse_rope(fields, dim, interleaved=False, share=0.5 if is_glm else 1)
+
+
+def _latent(fields: Fields) -> tuple[Latent, Rope]:
+    """head_dim and num_key_value_heads mean nothing here, and differ between releases of one shape."""
+    fields.require(attention_bias=False, partial_rotary_factor=1)
+    plain, rotary = fields.count("qk_nope_head_dim"), fields.count("qk_rope_head_dim")
+    attention = Latent(
+        heads=fields.count("num_attention_heads"),
+        query_rank=fields.count("q_lora_rank", 0),
+        rank=fields.count("kv_lora_rank"),
+        plain_dim=plain,
+        rotary_dim=rotary,
+        value_dim=fields.count("v_head_dim"),
+        scale=(plain + rotary) ** -0.5 * latent_logit_gain(fields),
+        norm_eps=1e-6,  # whatever rms_norm_eps is, in Moonshot's code and in transformers
+    )
+    return attention, parse_rope(fields, rotary, interleaved=fields.switch("rope_interleave", True))
+
+
+def _routing(fields: Fields, family: str, layers: int) -> tuple[Routing | None, list[bool]]:
+    """Also gives which layers have experts."""
+    if family == "llama":
+        return None, [False] * layers
+    if family == "granitemoe":
+        experts, per_token = fields.count("num_local_experts", 8), fields.count("num_experts_per_tok", 2)
+        routing, has_experts = Routing(experts, per_token, fields.count("intermediate_size")), [True] * layers
+    else:
+        fields.require(scoring_func="sigmoid", topk_method="noaux_tc", norm_topk_prob=True, n_group=1, moe_layer_freq=1)
+        width = fields.count("moe_intermediate_size")
+        routing = Routing(
+            experts=fields.count("n_routed_experts"),
+            per_token=fields.count("num_experts_per_tok"),
+            width=width,
+            shared_width=width * fields.count("n_shared_experts", 0),
+            sigmoid_scale=fields.number("routed_scaling_factor", 1),
+        )
+        dense = fields.count("first_k_dense_replace", 0) if "first_k_dense_replace" in fields.raw else 1
+        listed = fields.each_layer("mlp_layer_types", layers, "dense", "sparse")
+        has_experts = listed or [layer >= dense for layer in range(layers)]
+    if routing.per_token > routing.experts:
+        raise ValueError(f"num_experts_per_tok is {routing.per_token}, but there are {routing.experts} experts")
+    return routing, has_experts
+
+
+def _indexer(fields: Fields, layers: int) -> tuple[Indexer, list[bool]]:
+    """Also gives which layers have one."""
+    fields.require(rope_interleave=True, indexer_rope_interleave=True)
+    fields.count("q_lora_rank")  # its queries are made from the latent ones
+    period, offset = fields.count("index_topk_freq", 1), fields.count("index_skip_topk_offset", 2)
+    has_indexer = (
+        fields.each_layer("indexer_types", layers, "shared", "full")
+        or fields.each_layer("index_topk_pattern", layers, "S", "F")
+        or [max(layer - offset + 1, 0) % period == 0 for layer in range(layers)]
+    )
+    if not has_indexer[0]:
+        raise ValueError("indexer_types must begin with 'full': the first layer has no choice to reuse")
+    dim = fields.count("index_head_dim")
+    return Indexer(fields.count("index_n_heads"), dim, fields.count("index_topk")), has_indexer

@@ -1,0 +1,46 @@
+"""Typed access to a published config, with errors that name the field."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+class Fields:
+    def __init__(self, raw: Any, name: str) -> None:
+        if not isinstance(raw, Mapping):
+            raise ValueError(f"{name} must be an object")
+        self.raw = {key: value for key, value in raw.items() if value is not None}
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.raw.get(key, {}), key)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """Positive, or 0 if that is the default."""
+        value = self.raw.get(key, default)
+        if value is None:
+            raise ValueError(f"{key} is missing")
+        if type(value) not in (int, float) or not (0 < value < math.inf or value == default):
+            raise ValueError(f"{key} must be a positive number, not {value!r}")
+        return value
+
+    def count(self, key: str, default: int | None = None, *, unit: int = 1) -> int:
+        if (value := self.number(key, default)) % unit:
+            raise ValueError(f"{key} must be a {'whole number' if unit == 1 else f'multiple of {unit}'}, not {value!r}")
+        return int(value)
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self.raw.get(key, default), bool):
+            raise ValueError(f"{key} must be true or false, not {value!r}")
+        return value
+
+    def each_layer(self, key: str, layers: int, no: str, yes: str) -> list[bool] | None:
+        if (values := self.raw.get(key)) is None:
+            return None
+        if not isinstance(values, list | str) or len(values) < layers or any(item not in (no, yes) for item in values):
+            raise ValueError(f"{key} must hold {no!r} or {yes!r} for each of the {layers} layers")
+        return [item == yes for item in values[:layers]]
+
+    def require(self, **supported: Any) -> None:
+        for key, value in supported.items():
+            if self.raw.get(key, value) != value:
+                raise ValueError(f"{key} = {self.raw[key]!r} is not supported")

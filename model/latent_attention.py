@@ -1,0 +1,110 @@
+"""Multi-head latent attention (MLA), dense or sparse.
+
+The cache holds each token's latent and never its keys and values. So the matrix that would expand latents is applied
+on the other side: to queries before attention, and to the result after it.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..kernels.latent_attention import LatentHeads, LatentPages
+from .config import Config, Indexer, Latent
+from .parameters import Linear, Norm, Source, Stack, projection, widen
+from .step import Memory, Pool, Position, Step
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, stack: Stack, config: Config, shape: Latent, indexer: Indexer | None) -> None:
+        self.shape = shape
+        queries, rank = shape.heads * (shape.plain_dim + shape.rotary_dim), shape.query_rank
+        first = {"q_a_proj": rank} if rank else {"q_proj": queries}
+        self.down = projection(stack, config.hidden, first | {"kv_a_proj_with_mqa": shape.rank + shape.rotary_dim})
+        self.query_norm = Norm(stack, "q_a_layernorm", rank, shape.norm_eps) if rank else None
+        self.query_up = projection(stack, rank, {"q_b_proj": queries}) if rank else None
+        self.latent_norm = Norm(stack, "kv_a_layernorm", shape.rank, shape.norm_eps)
+        self.keys_to_latents, self.latents_to_values = _split_by_head(stack, shape)
+        self.out = projection(stack, shape.heads * shape.value_dim, {"o_proj": config.hidden})
+        self.indexer = TokenIndexer(stack.within("indexer"), config.hidden, rank, indexer) if indexer else None
+
+    def __call__(self, x: jax.Array, memory: Memory, at: Position, step: Step) -> tuple[jax.Array, Memory]:
+        shape, (pool, chosen) = self.shape, memory
+        assert isinstance(pool.kv, LatentPages)
+        down = self.down(x, at.stack, step.count, step.kernels)
+        first = down.shape[1] - shape.rank - shape.rotary_dim
+        queries, latents, rotary = jnp.split(down, [first, first + shape.rank], axis=1)
+        kv = LatentPages(
+            step.write(pool.kv.latents, at.model, self.latent_norm(latents, at.stack)),
+            step.write(pool.kv.rotary, at.model, step.rotate(rotary[:, None])[:, 0]),
+        )
+        pool = pool._replace(kv=kv)
+        if self.query_norm and self.query_up:
+            queries = self.query_norm(queries, at.stack)
+            if self.indexer:
+                pool, chosen = self.indexer(x, queries, pool, at, step)
+            queries = self.query_up(queries, at.stack, step.count, step.kernels)
+
+        plain, turning = jnp.split(queries.reshape(len(x), shape.heads, -1), [shape.plain_dim], axis=-1)
+        attended = _attend(_by_head(self.keys_to_latents, plain, at, step), step.rotate(turning), kv, chosen, at, step)
+        values = _by_head(self.latents_to_values, attended[..., : shape.rank], at, step)
+        return self.out(values.reshape(len(x), -1), at.stack, step.count, step.kernels), Memory(pool, chosen)
+
+
+class TokenIndexer(nnx.Module):
+    """Chooses the tokens that each query attends to, by a small attention of its own."""
+
+    def __init__(self, stack: Stack, hidden: int, query_rank: int, shape: Indexer) -> None:
+        self.heads = shape.heads
+        self.queries = projection(stack, query_rank, {"wq_b": shape.heads * shape.dim})
+        self.keys = projection(stack, hidden, {"wk": shape.dim})
+        self.key_norm = Norm(stack, "k_norm", shape.dim, 1e-6, centred=True)
+        self.head_weights = projection(stack, hidden, {"weights_proj": shape.heads}, "exact")
+
+    def __call__(
+        self, x: jax.Array, query_latents: jax.Array, pool: Pool, at: Position, step: Step
+    ) -> tuple[Pool, jax.Array]:
+        assert step.select
+        where = at.stack, step.count, step.kernels
+        keys = step.rotate(self.key_norm(self.keys(x, *where), at.stack)[:, None])[:, 0]
+        pages = step.write(pool.index_keys, at.indexers, keys)
+        queries = step.rotate(self.queries(query_latents, *where).reshape(len(x), self.heads, -1))
+        queries = widen(queries, pages.values.shape[-1])
+        # The published scores also have two constant factors, which change no ranking.
+        chosen = step.select(queries, self.head_weights(x, *where, jnp.float32), pages, at.indexers)
+        return pool._replace(index_keys=pages), chosen
+
+
+def _split_by_head(stack: Stack, shape: Latent) -> tuple[Linear, Linear]:
+    """kv_b_proj, whose rows are each head's keys and then its values. The keys are transposed, so it is dequantised."""
+    parts = (("kv_b_proj.weight", (shape.heads * (shape.plain_dim + shape.value_dim), shape.rank)),)
+
+    def keys(matrix: jax.Array) -> jax.Array:
+        return matrix.reshape(shape.heads, -1, shape.rank)[:, : shape.plain_dim].swapaxes(1, 2)
+
+    def values(matrix: jax.Array) -> jax.Array:
+        return matrix.reshape(shape.heads, -1, shape.rank)[:, shape.plain_dim :]
+
+    return (
+        Linear(Source(stack, parts, "exact", to_groups=keys), shape.plain_dim, shape.rank, shape.heads),
+        Linear(Source(stack, parts, "exact", to_groups=values), shape.rank, shape.value_dim, shape.heads),
+    )
+
+
+def _by_head(linear: Linear, x: jax.Array, at: Position, step: Step) -> jax.Array:
+    """Multiplies each head of [T, heads, dim] by its own matrix."""
+    tokens, heads, _ = x.shape
+    out = linear(x.swapaxes(0, 1).reshape(heads * tokens, -1), at.stack, jnp.full(heads, tokens), step.kernels)
+    return out.reshape(heads, tokens, -1).swapaxes(0, 1)
+
+
+def _attend(
+    latent: jax.Array, rotary: jax.Array, kv: LatentPages, chosen: jax.Array | None, at: Position, step: Step
+) -> jax.Array:
+    """`latent` and `rotary` are the two parts of the queries."""
+    assert isinstance(step.heads, LatentHeads)
+    queries = jnp.concatenate([widen(latent, step.heads.latent), widen(rotary, step.heads.rotary)], axis=-1)
+    if step.attend:
+        return step.attend(queries, kv, at.model)
+    assert chosen is not None
+    counts = jnp.minimum(step.positions + 1, chosen.shape[1])
+    return step.kernels.sparse_attention(queries, kv, at.model, chosen, counts, step.heads)

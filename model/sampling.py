@@ -1,0 +1,104 @@
+"""From logits [R, vocab] to tokens, as passes that a step runs only if one of its rows needs them.
+
+No pass sorts the vocabulary or branches on the device, which would make the host wait for it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+FAILED = -1  # the token of a row whose logits are not finite
+GREEDY_BELOW = 1e-5  # temperature
+
+
+class Settings(NamedTuple):
+    """One value for each of R rows."""
+
+    temperature: jax.Array
+    top_k: jax.Array  # 0: off
+    top_p: jax.Array
+    min_p: jax.Array
+    presence_penalty: jax.Array
+    frequency_penalty: jax.Array
+    repetition_penalty: jax.Array
+    seed_low: jax.Array
+    seed_high: jax.Array
+    earliest_stop: jax.Array  # the first position at which a stop token may be drawn
+    biased: jax.Array  # how many of the listed tokens have a bias
+    listed: jax.Array  # how many tokens are listed: the biased ones, then the stop tokens
+    tokens: jax.Array  # [R, most listed]
+    biases: jax.Array  # [R, most listed]
+
+
+class Ranking(NamedTuple):
+    """The model's own log-probabilities, before any sampling setting."""
+
+    logprobs: jax.Array  # [R]
+    top_tokens: jax.Array  # [R, top]
+    top_logprobs: jax.Array  # [R, top]
+
+
+def adjust(logits: jax.Array, settings: Settings, history: jax.Array, positions: jax.Array) -> jax.Array:
+    """Biases, penalties and min_tokens. history [R, vocab] is twice a token's output count, plus 1 if in the prompt."""
+    place = jnp.arange(settings.tokens.shape[1])
+    banned = (place < settings.listed[:, None]) & (positions < settings.earliest_stop)[:, None]
+    biases = jnp.where(place < settings.biased[:, None], settings.biases, jnp.where(banned, -jnp.inf, 0))
+    logits = logits.at[jnp.arange(len(logits))[:, None], settings.tokens].add(biases)
+
+    repetition = jnp.where(history != 0, settings.repetition_penalty[:, None], 1)
+    logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    counts = history // 2
+    return logits - counts * settings.frequency_penalty[:, None] - (counts > 0) * settings.presence_penalty[:, None]
+
+
+def truncate(logits: jax.Array, settings: Settings) -> jax.Array:
+    """Top-k, then top-p of what is left, then min-p, all after temperature. Tokens that tie stay together."""
+    odds = jnp.exp(_tempered(logits, settings))  # 1 for the likeliest token
+    top_k = jnp.where(settings.top_k > 0, settings.top_k, logits.shape[1])
+    odds = jnp.where(odds >= _cut(odds, jnp.ones_like(odds), top_k), odds, 0)
+    nucleus = jnp.where(settings.top_p[:, None] < 1, _cut(odds, odds, settings.top_p * odds.sum(-1)), 0)
+    keep = (odds > 0) & (odds >= jnp.maximum(nucleus, settings.min_p[:, None]))
+    return jnp.where(keep, logits, -jnp.inf)
+
+
+def draw(logits: jax.Array, settings: Settings, positions: jax.Array) -> jax.Array:
+    """One token for each row. The noise depends on seed and position alone, not on batching or preemption."""
+    seeds = lax.bitcast_convert_type(jnp.stack([settings.seed_high, settings.seed_low], -1), jnp.uint32)
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(seeds, impl="threefry2x32"), positions)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+    is_greedy = settings.temperature[:, None] < GREEDY_BELOW
+    scores = _tempered(logits, settings) + jnp.where(is_greedy, 0, noise)
+    return jnp.where(jnp.isnan(scores).any(-1), FAILED, jnp.argmax(scores, -1))
+
+
+def rank(logits: jax.Array, tokens: jax.Array, top: int) -> Ranking:
+    logprobs = jax.nn.log_softmax(logits)
+    rows, vocab = logits.shape
+    top = min(top, vocab)
+    # The best tokens lie in the blocks with the best maxima, so only those blocks are sorted.
+    blocks = jnp.pad(logprobs, ((0, 0), (0, -vocab % 128)), constant_values=-jnp.inf).reshape(rows, -1, 128)
+    best_blocks = jnp.sort(lax.top_k(blocks.max(-1), min(top, blocks.shape[1]))[1])
+    top_logprobs, places = lax.top_k(jnp.take_along_axis(blocks, best_blocks[..., None], 1).reshape(rows, -1), top)
+    top_tokens = jnp.take_along_axis(best_blocks, places // 128, 1) * 128 + places % 128
+    # Scoring tools test a token's value for equality with the top one, so both are read from one array.
+    return Ranking(blocks[jnp.arange(rows), tokens // 128, tokens % 128], top_tokens, top_logprobs)
+
+
+def _tempered(logits: jax.Array, settings: Settings) -> jax.Array:
+    return (logits - logits.max(-1, keepdims=True)) / jnp.maximum(settings.temperature, GREEDY_BELOW)[:, None]
+
+
+def _cut(odds: jax.Array, weights: jax.Array, wanted: jax.Array) -> jax.Array:
+    """[R, 1]: the highest threshold, up to 1, at which the tokens that reach it weigh at least `wanted`."""
+
+    # Positive floats are ordered like their bits, so the threshold is found one bit at a time.
+    def try_bit(index: jax.Array, bits: jax.Array) -> jax.Array:
+        trial = bits | (1 << (29 - index))
+        threshold = lax.bitcast_convert_type(trial, jnp.float32)[:, None]
+        enough = jnp.where(odds >= threshold, weights, 0).sum(-1) >= wanted
+        return jnp.where(enough & (threshold[:, 0] <= 1), trial, bits)
+
+    bits = lax.fori_loop(0, 30, try_bit, jnp.zeros(len(odds), jnp.int32))
+    return lax.bitcast_convert_type(bits, jnp.float32)[:, None]

@@ -1,0 +1,103 @@
+"""What the layers of one forward pass share, and what they hand on. T is the padded token count."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..kernels.backend import Kernels
+from ..kernels.batch import Batch
+from ..kernels.latent_attention import LatentHeads, LatentPages
+from ..kernels.paged_attention import Heads
+from ..kernels.pages import PAGE_SIZE, Pages
+from ..kernels.token_selection import IndexHeads, Select
+from .config import Config, GroupedQuery
+from .parameters import widen
+
+
+class Pool(NamedTuple):
+    """A page is the same 64 tokens in every part."""
+
+    kv: Pages | LatentPages
+    index_keys: Pages | None  # of the layers that have an indexer
+
+
+class Memory(NamedTuple):
+    pool: Pool
+    chosen: jax.Array | None  # [T, top]: the places in the pool that the last indexer chose
+
+
+class Position(NamedTuple):
+    """A layer's index among several sets of layers."""
+
+    stack: jax.Array  # those that share its modules
+    model: jax.Array
+    indexers: jax.Array
+
+
+@dataclass(frozen=True)
+class Step:
+    kernels: Kernels
+    heads: Heads | LatentHeads
+    attend: Callable[..., jax.Array] | None  # None in a sparse model
+    select: Select | None
+    count: jax.Array  # [1]: tokens that are not padding
+    positions: jax.Array  # [T]; -1 for padding
+    pages: jax.Array  # [T]: where each token's row goes; past the pool for padding
+    cos: jax.Array  # [T, 1, pairs]
+    sin: jax.Array
+    interleaved: bool
+
+    def write(self, pages: Any, layer: jax.Array, rows: jax.Array) -> Pages:
+        return pages.write(layer, self.pages, self.positions % PAGE_SIZE, widen(rows, pages.values.shape[-1]))
+
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """Turns the start of each head of [T, heads, dim]. Pairs come out apart, in queries and keys alike."""
+        pairs = self.cos.shape[-1]
+        turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+        first, second = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else jnp.split(turned, 2, axis=-1)
+        parts = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest]
+        return jnp.concatenate([part.astype(x.dtype) for part in parts], axis=-1)
+
+
+def begin_step(config: Config, batch: Batch, pool: Pool, kernels: Kernels) -> Step:
+    heads, index, positions = attention_heads(config), index_heads(config), batch.positions()
+    if isinstance(heads, Heads):
+        attend = kernels.paged_attention(batch, heads)
+    else:
+        attend = None if index else kernels.latent_attention(batch, heads)
+    pages = batch.page_table[batch.slots[batch.sequence_of_rows()], positions // PAGE_SIZE]
+    angles = positions[:, None, None] * jnp.asarray(config.rope.frequencies, jnp.float32)
+    return Step(
+        kernels=kernels,
+        heads=heads,
+        attend=attend,
+        select=index and kernels.token_selection(batch, index),
+        count=batch.query_starts[-1:],
+        positions=positions,
+        pages=jnp.where(positions < 0, jax.tree.leaves(pool)[0].shape[1], pages),
+        cos=jnp.cos(angles) * config.rope.gain,
+        sin=jnp.sin(angles) * config.rope.gain,
+        interleaved=config.rope.interleaved,
+    )
+
+
+def attention_heads(config: Config) -> Heads | LatentHeads:
+    shape = config.attention
+    if isinstance(shape, GroupedQuery):
+        return Heads(shape.heads, shape.kv_heads, _kernel_width(shape.dim, 64, 128), shape.scale)
+    return LatentHeads(
+        shape.heads, _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64), shape.scale
+    )
+
+
+def index_heads(config: Config) -> IndexHeads | None:
+    shape = config.indexer
+    return shape and IndexHeads(shape.heads, _kernel_width(shape.dim, 128), shape.top)
+
+
+def _kernel_width(dim: int, *widths: int) -> int:
+    """The next width that every kernel takes. Heads are padded to it with zeros, which no real Kimi or GLM needs."""
+    return next((width for width in widths if width >= dim), dim + -dim % 16)
