@@ -1,0 +1,137 @@
+"""Published safetensors as a Checkpoint. A matrix's format is decided from its tensors: skip lists are unreliable."""
+
+import functools
+import logging
+import math
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from ..kernels.weights import FP8_BLOCK, INT4_GROUP, NVFP4_GROUP, Weights
+from .shards import Raw, read_headers
+from .stored import Checkpoint, Stored, stack_of_one
+
+log = logging.getLogger(__name__)
+
+FLOATS = ("BF16", "F16", "F32")
+UNSUPPORTED = {
+    "qweight": "AWQ or GPTQ",
+    "weight_zero_point": "asymmetric quantisation",
+    "weight_g_idx": "activation ordering",
+}
+
+
+def open_published(folder: Path) -> Checkpoint:
+    raws = {name.removeprefix("language_model."): raw for name, raw in read_headers(folder).items()}
+    for name, raw in list(raws.items()):
+        if kind := UNSUPPORTED.get(name.rpartition(".")[2]):
+            raise ValueError(f"{raw.path}: tensor {name} means {kind}, which is not supported")
+        if ".block_sparse_moe." in name and raw.dtype in FLOATS:
+            raws |= _unstack_granite(name, raws.pop(name))
+
+    checkpoint: Checkpoint = {}
+    for name in [name for name in raws if name.endswith((".weight", ".weight_packed"))]:
+        module = _Module(name, raws)
+        if quantised := _fp8(module) or _int4(module) or _nvfp4(module):
+            checkpoint[name.removesuffix("_packed")] = quantised
+    return checkpoint | {name: _plain(name, raw) for name, raw in raws.items()}
+
+
+def _unstack_granite(name: str, raw: Raw) -> dict[str, Raw]:
+    """Granite keeps a layer's experts in two tensors. They get the names that the other families use."""
+    layer, _, rest = name.partition("block_sparse_moe.")
+    parts = {"input_linear.weight": ["gate", "up"], "output_linear.weight": ["down"]}.get(rest)
+    if not parts or len(raw.shape) != 3:
+        return {f"{layer}mlp.gate.weight" if rest == "router.layer.weight" else name: raw}
+    experts, rows, columns = raw.shape
+    names = [f"{layer}mlp.experts.{expert}.{part}_proj.weight" for expert in range(experts) for part in parts]
+    return dict(zip(names, raw.split(len(names), (rows // len(parts), columns)), strict=True))
+
+
+class _Module:
+    """The tensors of one matrix. Those that are taken leave `raws`."""
+
+    def __init__(self, name: str, raws: dict[str, Raw]) -> None:
+        self.values, self.is_packed = raws[name], name.endswith("_packed")
+        self._stem, self._raws = name.removesuffix("_packed"), raws
+
+    def take_values(self, per_element: int) -> tuple[int, int]:
+        """Gives N and K."""
+        self.take("_packed" if self.is_packed else "", dtypes=(self.values.dtype,))
+        self._raws.pop(f"{self._stem}_shape", None)  # says again what the other shapes do
+        if len(self.values.shape) != 2:
+            raise ValueError(f"{self.values.path}: tensor {self._stem} is quantised, but is not a matrix")
+        return self.values.shape[0], self.values.shape[1] * per_element
+
+    def take(
+        self, *suffixes: str, dtypes: tuple[str, ...] = FLOATS, shapes: list[tuple[int, ...]] | None = None
+    ) -> Raw:
+        """Whichever of the suffixes is there."""
+        name = next((self._stem + suffix for suffix in suffixes if self._stem + suffix in self._raws), None)
+        if name is None:
+            raise ValueError(f"{self.values.path}: tensor {self._stem + suffixes[0]} is missing")
+        raw = self._raws.pop(name)
+        if raw.dtype not in dtypes or (shapes and raw.shape not in shapes):
+            found = f"{raw.dtype} {list(raw.shape)}, beside values of {self.values.dtype} {list(self.values.shape)}"
+            raise ValueError(f"{raw.path}: tensor {name} is {found}; that quantisation is not supported")
+        return raw
+
+
+def _fp8(module: _Module) -> Stored | None:
+    if module.values.dtype != "F8_E4M3":
+        return None
+    values, (n, k) = module.values, module.take_values(1)
+    grid = math.ceil(n / FP8_BLOCK), math.ceil(k / FP8_BLOCK)
+    # Despite its name, weight_scale_inv multiplies.
+    scales = module.take("_scale_inv", "_scale", shapes=[grid, (n, 1), (n,), (1, 1), (1,), ()])
+
+    def read() -> Weights:
+        given = scales.read().astype(np.float32)
+        by_row = given.repeat(FP8_BLOCK, 0)[:n] if given.shape == grid else given.reshape(-1, 1)
+        return stack_of_one(values.read(), np.broadcast_to(by_row, (n, grid[1])).T, "fp8")
+
+    return Stored((n, k), "fp8", str(values.path), read)
+
+
+def _int4(module: _Module) -> Stored | None:
+    if not module.is_packed or module.values.dtype != "I32":
+        return None
+    values, (n, k) = module.values, module.take_values(8)
+    scales = module.take("_scale", shapes=[(n, k // size) for size in (INT4_GROUP, 64, 128, k) if k % size == 0])
+    if scales.dtype != "BF16":
+        _warn_once(f"The checkpoint's INT4 scales are {scales.dtype}. They are rounded to bfloat16.")
+
+    def read() -> Weights:
+        by_group = scales.read().astype(ml_dtypes.bfloat16).repeat(k // INT4_GROUP // scales.shape[1], 1)
+        return stack_of_one(values.read().view(np.uint8) ^ 0x88, by_group.T, "int4")  # stored with 8 added
+
+    return Stored((n, k), "int4", str(values.path), read)
+
+
+def _nvfp4(module: _Module) -> Stored | None:
+    if module.values.dtype != "U8":
+        return None
+    values, (n, k), divides = module.values, module.take_values(2), module.is_packed
+    scales = module.take("_scale", dtypes=("F8_E4M3",), shapes=[(n, k // NVFP4_GROUP)])
+    gain = module.take("_global_scale" if divides else "_scale_2", shapes=[(), (1,)])
+
+    def read() -> Weights:
+        given = gain.read().astype(np.float32)
+        return stack_of_one(values.read(), scales.read().T, "nvfp4", np.full((1, n), 1 / given if divides else given))
+
+    return Stored((n, k), "nvfp4", str(values.path), read)
+
+
+def _plain(name: str, raw: Raw) -> Stored:
+    def read() -> Weights:
+        if raw.dtype not in FLOATS:  # said only now, as a tensor that is never used may be anything
+            raise ValueError(f"{raw.path}: tensor {name} is {raw.dtype}, which is not supported")
+        return stack_of_one(raw.read() if raw.dtype == "BF16" else raw.read().astype(np.float32, copy=False))
+
+    return Stored(raw.shape, "bfloat16" if raw.dtype == "BF16" else "float32", str(raw.path), read)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
