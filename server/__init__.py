@@ -1,0 +1,1 @@
+"""From a request on the wire to a step on the device, and back."""

@@ -1,0 +1,1 @@
+"""HTTP dialects, each a translation to and from one request and one event stream."""

@@ -1,0 +1,89 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from ..chat.errors import GenerationError, InvalidRequest
+from ..chat.fields import parse_fields
+from .chat import read_chat
+from .completions import read_completion
+from .dialect import Call, Delivery, Json, read_object
+from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response
+from .gate import Gate, Keys
+from .respond import Responder
+from .service import Service
+from .workers import read_run
+
+WORKERS = WORKERS_PREFIX + "accounts/{account}/ai"
+STARTED = int(time.time())
+
+
+def create_app(service: Service, keys: Keys) -> ASGIApp:
+    routes = [
+        Route("/health", partial(_health, service)),
+        Route("/ready", partial(_ready, service)),
+        Route("/metrics", partial(_metrics, service)),
+        Route(WORKERS + "/run/{model:path}", partial(_generate, service, read_run), methods=["POST"]),
+    ]
+    for v1 in ("/v1", WORKERS + "/v1"):
+        routes += [
+            Route(v1 + "/chat/completions", partial(_generate, service, read_chat), methods=["POST"]),
+            Route(v1 + "/completions", partial(_generate, service, read_completion), methods=["POST"]),
+            Route(v1 + "/models", partial(_models, service)),
+            Route(v1 + "/models/{model:path}", partial(_model, service)),
+        ]
+    expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
+    return Gate(Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error)), keys)
+
+
+async def _generate(service: Service, read: Callable[[Json], Call], request: Request) -> Responder:
+    def parse() -> tuple[Delivery, str, Call]:
+        fields = read_object(request.scope.pop("body"))
+        delivery = parse_fields(fields, Delivery)
+        return delivery, service.resolve_name(request.path_params.get("model") or delivery.model), read(fields)
+
+    delivery, model, call = await asyncio.to_thread(parse)
+    stream = await service.open(call.prompts, call.sampling, may_wait=not delivery.options.reject_if_busy)
+    return Responder(service, stream, call.reply(stream.generation, model, delivery.stream_options), delivery.stream)
+
+
+async def _health(service: Service, request: Request) -> Response:
+    if service.failure:
+        service.require_ready()
+    return json_response({"status": "ok"})
+
+
+async def _ready(service: Service, request: Request) -> Response:
+    service.require_ready()
+    return json_response({"status": "ready"})
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _models(service: Service, request: Request) -> Response:
+    return json_response({"object": "list", "data": [_describe(service, name) for name in service.names]})
+
+
+async def _model(service: Service, request: Request) -> Response:
+    return json_response(_describe(service, service.resolve_name(request.path_params["model"])))
+
+
+def _describe(service: Service, name: str) -> Json:
+    context = service.loaded and service.loaded.capacity.max_context
+    return {"id": name, "object": "model", "created": STARTED, "owned_by": "ascua", "max_model_len": context}
+
+
+async def _error(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])

@@ -1,0 +1,80 @@
+"""What every request passes first: the key check, and the limits on its body."""
+
+import asyncio
+import hmac
+from collections.abc import Iterable
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .errors import WORKERS_PREFIX, ApiError
+
+MAX_BODY_BYTES = 32 * 2**20
+# A refused body is still read, or the client sees a broken pipe and not the reason. Past this, it is not.
+MAX_DRAINED_BYTES = 4 * MAX_BODY_BYTES
+BODY_SECONDS = 120.0
+OPEN_PATHS = ("/health", "/ready", "/metrics")
+
+
+class Keys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        """Each is KEY, for any account, or ACCOUNT:KEY. With none, every request passes."""
+        self._accounts: list[tuple[bytes, str]] = []
+        for item in keys:
+            account, _, key = item.rpartition(":")
+            if not key or key != key.strip():
+                raise ValueError("--api-key must not be empty, or begin or end with a space")
+            self._accounts.append((key.encode(), account))
+
+    def __bool__(self) -> bool:
+        return bool(self._accounts)
+
+    def refusal(self, authorization: str, path: str) -> ApiError | None:
+        if not self._accounts or path in OPEN_PATHS:
+            return None
+        scheme, _, given = authorization.encode("latin-1").partition(b" ")
+        accounts = {account for key, account in self._accounts if hmac.compare_digest(key, given.strip())}
+        if scheme.lower() != b"bearer" or not accounts:
+            return ApiError(401, "Send a valid key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        named = path.removeprefix(f"{WORKERS_PREFIX}accounts/").partition("/")[0]  # empty on other routes
+        if named and not accounts & {named, ""}:
+            return ApiError(403, "This key belongs to another account.")
+        return None
+
+
+class Gate:
+    """Leaves the body in scope["body"]. Plain ASGI, as Starlette's own middleware halves the rate of streaming."""
+
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        refusal = self._keys.refusal(request.headers.get("authorization", ""), scope["path"])
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                scope["body"] = await _read(request, keep=0 if refusal else MAX_BODY_BYTES)
+        except ClientDisconnect:
+            return None
+        except TimeoutError:
+            refusal = refusal or ApiError(408, f"The request's body did not arrive within {BODY_SECONDS:.0f} seconds.")
+        if not refusal and scope["body"] is None:
+            refusal = ApiError(413, f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
+
+
+async def _read(request: Request, keep: int) -> bytes | None:
+    """None if the body is longer than `keep`."""
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_DRAINED_BYTES:
+        return None
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size <= keep:
+            chunks.append(chunk)
+        elif size > MAX_DRAINED_BYTES:
+            break
+    return b"".join(chunks) if size <= keep else None

@@ -1,0 +1,95 @@
+"""Prometheus metrics, under vLLM's names wherever the meaning is the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..engine.messages import Capacity, Output, Stats
+
+SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
+TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token",
+    "inter_token_latency_seconds": "Between one token and the next",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens",
+    "e2e_request_latency_seconds": "From arrival to the last token",
+    "request_queue_time_seconds": "Waiting for the first step",
+    "request_prefill_time_seconds": "From the first step to the first token",
+    "request_decode_time_seconds": "From the first token to the last",
+    "request_prompt_tokens": "Tokens in a prompt",
+    "request_generation_tokens": "Tokens in a reply",
+}
+
+
+@dataclass
+class Timing:
+    """One engine request's progress, in seconds of the monotonic clock."""
+
+    arrived: float
+    submitted: float
+    prompt_tokens: int
+    tokens: int = 0
+    first_token: float = 0
+    last_token: float = 0
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self.stats = Stats()
+        self.capacity: Capacity | None = None
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._finished = Counter(
+            "vllm:request_success", "Requests ended", [*self._labels, "finished_reason"], registry=self.registry
+        )
+        self._observe = {}
+        for name, meaning in HISTOGRAMS.items():
+            buckets = SECONDS if name.endswith("seconds") else TOKENS
+            histogram = Histogram(f"vllm:{name}", meaning, self._labels, registry=self.registry, buckets=buckets)
+            self._observe[name] = histogram.labels(**self._labels).observe
+
+    def record_token(self, timing: Timing, output: Output, now: float) -> None:
+        if output.queued_seconds is None:
+            self._observe["inter_token_latency_seconds"](now - timing.last_token)
+        else:
+            timing.first_token = now
+            self._observe["time_to_first_token_seconds"](now - timing.arrived)
+            self._observe["request_queue_time_seconds"](output.queued_seconds)
+            self._observe["request_prefill_time_seconds"](now - timing.submitted - output.queued_seconds)
+        timing.last_token, timing.tokens = now, timing.tokens + 1
+
+    def record_end(self, timing: Timing, reason: str) -> None:
+        self._finished.labels(**self._labels, finished_reason=reason).inc()
+        if reason in ("stop", "length"):
+            decoding = timing.last_token - timing.first_token
+            self._observe["e2e_request_latency_seconds"](timing.last_token - timing.arrived)
+            self._observe["request_decode_time_seconds"](decoding)
+            self._observe["request_prompt_tokens"](timing.prompt_tokens)
+            self._observe["request_generation_tokens"](timing.tokens)
+            if timing.tokens > 1:
+                self._observe["request_time_per_output_token_seconds"](decoding / (timing.tokens - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        stats, capacity = self.stats, self.capacity
+        if capacity is None:
+            return
+        gauge, counter, usage = GaugeMetricFamily, CounterMetricFamily, stats.used_pages / capacity.pages
+        for kind, name, meaning, value in [
+            (gauge, "vllm:num_requests_running", "Requests that hold a slot", stats.running),
+            (gauge, "vllm:num_requests_waiting", "Requests that wait for a slot or for pages", stats.waiting),
+            (gauge, "vllm:kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", usage),
+            (gauge, "vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc", usage),
+            (counter, "vllm:prompt_tokens", "Prompt tokens read", stats.prompt_tokens),
+            (counter, "vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
+            (counter, "vllm:num_preemptions", "Times that a request gave up its pages", stats.preemptions),
+            (counter, "ascua:compilations", "Programs compiled after warm-up", stats.compilations),
+        ]:
+            family = kind(name, meaning, labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), value)
+            yield family
+        info = gauge("vllm:cache_config_info", "The pool's size", labels=["block_size", "num_gpu_blocks"])
+        info.add_metric([str(capacity.page_size), str(capacity.pages)], 1)
+        yield info

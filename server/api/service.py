@@ -1,0 +1,172 @@
+"""Between the routes and the engine: admits calls, and hands each its outputs."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from ..chat.errors import GenerationError, InvalidRequest
+from ..chat.generation import Completion, Generation, join
+from ..chat.prompts import Prompt, Prompter
+from ..chat.sampling import Sampling
+from ..engine.messages import Capacity, Output, Request
+from ..engine.process import EngineDied
+from ..engine.wire import Report
+from .errors import ApiError
+from .metrics import Metrics, Timing
+
+SILENCE_SECONDS = 300.0  # an engine that has work, and finishes no step for this long, is frozen
+
+
+class Engine(Protocol):
+    def submit(self, requests: list[Request]) -> None: ...
+    def abort(self, ids: list[int]) -> None: ...
+    async def report(self) -> Report: ...
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    prompter: Prompter
+    capacity: Capacity
+
+
+class Stream:
+    """One call's pieces, kept until its client takes them."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self._pieces: list[Completion] = []
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.generation.unfinished or self._pieces or self._error)
+
+    def put(self, item: Completion | Exception) -> None:
+        if isinstance(item, Exception):
+            self._error = item
+        else:
+            self._pieces.append(item)
+        self._changed.set()
+
+    async def take(self, patience: float | None = None) -> list[Completion]:
+        """All that has arrived, one piece for each choice. Empty if nothing does within `patience` seconds."""
+        if not self._pieces and not self._error:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._changed.wait()
+        if self._error and not self._pieces:
+            raise self._error
+        pieces, self._pieces = self._pieces, []
+        return join(pieces)
+
+
+class Service:
+    def __init__(self, names: list[str], max_waiting: int) -> None:
+        self.names, self.max_waiting = names, max_waiting
+        self.metrics = Metrics(names[0])
+        self.loaded: Loaded | None = None
+        self.failure: str | None = None
+        self.is_draining = False
+        self._live: dict[int, tuple[Stream, Timing]] = {}  # by request id
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._live
+
+    def require_ready(self) -> Loaded:
+        if self.failure:
+            raise ApiError(503, f"The server is stopping: {self.failure}.")
+        if self.is_draining:
+            raise ApiError(503, "The server is shutting down.")
+        if not self.loaded:
+            raise ApiError(503, "The model is still loading.")
+        return self.loaded
+
+    def resolve_name(self, name: str | None) -> str:
+        if name and name not in self.names:
+            message = f"The model {name[:200]!r} is not served here. Served: {', '.join(self.names)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return name or self.names[0]
+
+    async def open(self, prompts: list[Prompt], sampling: Sampling, *, may_wait: bool) -> Stream:
+        """Starts generating. The caller must close the stream."""
+        arrived, count = time.monotonic(), len(prompts) * sampling.n
+        loaded = self._admit(count, may_wait)
+        generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity)
+        self._admit(count, may_wait)  # others came in meanwhile
+        stream = Stream(generation)
+        for request in generation.requests:
+            self._live[request.id] = stream, Timing(arrived, time.monotonic(), len(request.prompt))
+        loaded.engine.submit(generation.requests)
+        self._expect_report()
+        return stream
+
+    def close(self, stream: Stream, reason: str = "abort") -> None:
+        """Ends whatever the stream still has in the engine."""
+        self._end([id for id in stream.generation.unfinished if id in self._live], reason, abort=True)
+
+    async def serve(self, loaded: Loaded) -> NoReturn:
+        """Delivers the engine's outputs for as long as it lives."""
+        self.loaded, self.metrics.capacity = loaded, loaded.capacity
+        try:
+            async with asyncio.timeout(None) as self._watchdog:
+                while True:
+                    self._deliver(await loaded.engine.report())
+                    self._watchdog.reschedule(None)
+                    self._expect_report()
+        except TimeoutError:
+            reason = f"the engine finished no step for {SILENCE_SECONDS:.0f} seconds"
+        except EngineDied as error:
+            reason = str(error)
+        self.fail(reason)
+        raise EngineDied(reason)
+
+    def fail(self, reason: str) -> None:
+        """Gives every open stream an error, and refuses all that follow."""
+        self.failure = reason
+        for stream in {stream for stream, _ in self._live.values()}:
+            stream.put(GenerationError(f"The request was cut short: {reason}.", retryable=True))
+            self.close(stream, "error")
+
+    def _admit(self, count: int, may_wait: bool) -> Loaded:
+        loaded = self.require_ready()
+        most = loaded.capacity.max_running + self.max_waiting
+        if count > most:
+            raise InvalidRequest(f"n times the number of prompts is {count}, but must be at most {most}.", "n")
+        is_busy = len(self._live) + count > loaded.capacity.max_running or self.metrics.stats.waiting
+        if len(self._live) + count > most or (is_busy and not may_wait):
+            raise ApiError(429, "The server has no room for another request. Try again shortly.", code="overloaded")
+        return loaded
+
+    def _expect_report(self) -> None:
+        if self._live and self._watchdog.when() is None:
+            self._watchdog.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+
+    def _deliver(self, report: Report) -> None:
+        self.metrics.stats, now = report.stats, time.monotonic()
+        for output in report.outputs:
+            if output.id in self._live:  # or an abort crossed it on the way
+                self._deliver_one(output, *self._live[output.id], now)
+
+    def _deliver_one(self, output: Output, stream: Stream, timing: Timing, now: float) -> None:
+        try:
+            piece = stream.generation.add(output)
+        except GenerationError as error:
+            stream.put(error)
+            self.close(stream, "error")
+            return
+        stream.put(piece)
+        self.metrics.record_token(timing, output, now)
+        if piece.finish_reason:
+            self._end([output.id], piece.finish_reason, abort=not output.finish)
+
+    def _end(self, ids: list[int], reason: str, *, abort: bool) -> None:
+        for id in ids:
+            self.metrics.record_end(self._live.pop(id)[1], reason)
+        if ids and abort and self.loaded and not self.failure:
+            self.loaded.engine.abort(ids)

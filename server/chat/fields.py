@@ -1,0 +1,23 @@
+"""Reads a caller's fields into a typed structure, or says which one is wrong."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from .errors import InvalidRequest
+
+
+def parse_fields[T](fields: dict[str, Any], structure: type[T]) -> T:
+    """Null reads as absent, and unknown fields are ignored."""
+    try:
+        return msgspec.convert(
+            {key: value for key, value in fields.items() if value is not None}, structure, str_keys=True
+        )
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+        path = re.search(r"`\$\.?(.*)`", place)
+        missing = re.search("missing required field `(.*)`", problem)
+        param = ".".join(match[1] for match in (path, missing) if match).removesuffix("[...]")
+        reason = "it is required" if missing else problem[0].lower() + problem[1:]
+        raise InvalidRequest(f"Invalid {param or 'request'}: {reason}.", param or None) from error

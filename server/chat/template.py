@@ -1,0 +1,95 @@
+"""Renders a conversation with the checkpoint's own template, so that no message can forge a turn."""
+
+import functools
+import json
+import re
+import secrets
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...checkpoints.folder import read_json
+from .errors import InvalidRequest
+from .tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, fallback: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        named = read_json(folder / "special_tokens_map.json", optional=True) | config
+        tokens = {name: token for name, token in named.items() if name.endswith("_token")}
+        tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
+        self.named_tokens = {name: token for name, token in tokens.items() if isinstance(token, str)}
+        self._template = _load(folder, {"chat_template": fallback} | config)
+
+        # Special-token text in a message gets a mark after its first character, which hides it until it is encoded.
+        specials = "|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)"
+        self._special, self._special_start = re.compile(f"({specials})"), re.compile(f"(?={specials})(.)", re.DOTALL)
+        self._mark = str(secrets.randbits(128))  # digits survive whatever a template does to a string
+
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
+
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """The prompt, to be given to `encode`."""
+        if self._template is None:
+            raise InvalidRequest("This model has no chat template, so it takes a prompt and not messages.", "messages")
+        try:
+            given = {"add_generation_prompt": True} | self._hide(variables) | {"messages": self._hide(messages)}
+            return self._template.render(given | self.named_tokens)
+        except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
+            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
+
+    def encode(self, prompt: str) -> list[int]:
+        if self._mark not in prompt:
+            return self._tokenizer.encode(prompt)
+        tokens = []
+        for index, piece in enumerate(self._special.split(prompt)):
+            if index % 2:
+                tokens.append(self._tokenizer.special_tokens[piece])
+            else:
+                tokens += self._tokenizer.encode(piece.replace(self._mark, ""), plain=True)
+        return tokens
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special_start.sub(rf"\g<1>{self._mark}", value)
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(item) for item in value]
+        return value
+
+
+def _load(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        raw = path.read_bytes()
+        source = raw.decode(json.detect_encoding(raw))
+    else:
+        path, source = folder / "tokenizer_config.json", config.get("chat_template")
+    if isinstance(source, list):
+        source = next((item["template"] for item in source if item["name"] == "default"), None)
+    if source is None:
+        return None
+    # These settings and helpers are what transformers gives a template.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    helpers = {"raise_exception": _raise, "strftime_now": lambda format: datetime.now().strftime(format)}
+    try:
+        return environment.from_string(source, globals=helpers)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{path}: the chat template is broken at its line {error.lineno}: {error.message}") from error
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

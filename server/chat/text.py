@@ -1,0 +1,37 @@
+"""Tokens to text, as they arrive."""
+
+import codecs
+
+from .tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Gives only whole characters. One that the last token leaves unfinished is never given."""
+
+    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._strip_space = starts_text and tokenizer.adds_space
+
+    def add(self, token: int, *, show_special: bool = False) -> str:
+        text = self._utf8.decode(self._tokenizer.spelling(token) if show_special else self._tokenizer.text_bytes(token))
+        if text and self._strip_space:
+            text, self._strip_space = text.removeprefix(" "), False
+        return text
+
+
+class StopStrings:
+    """Holds back the end of the text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops, self.held = stops, ""
+
+    def add(self, text: str) -> tuple[str, bool]:
+        """The text that may now be shown, and whether a stop string ended it."""
+        text, self.held = self.held + text, ""
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            return text[: min(found)], True
+        starts = (at for at in range(len(text)) for stop in self._stops if stop.startswith(text[at:]))
+        cut = next(starts, len(text))
+        self.held = text[cut:]
+        return text[:cut], False

@@ -1,0 +1,82 @@
+"""All that crosses into and out of the engine: token ids, settings and counts."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024
+MAX_STOP_TOKENS = 64
+
+# timeout: never left the queue. failed: the logits were not finite.
+Finish = Literal["stop", "length", "timeout", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One sequence to generate. Whoever makes it has checked it against the engine's Capacity."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    seed: int = 0  # 64 bits
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
+    score_prompt: bool = False
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
+
+
+@dataclass
+class Output:
+    """A request's next token, its end, or both."""
+
+    id: int
+    token: int | None = None
+    finish: Finish | None = None
+    logprob: Logprob | None = None
+    # These two come with the first token.
+    prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
+    queued_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    vocab: int
+    max_context: int
+    max_running: int
+    pages: int
+    page_size: int
+
+
+@dataclass
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    # Totals since start-up.
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    compilations: int = 0  # after warm-up

@@ -1,0 +1,52 @@
+"""What an engine can be told at start-up: the flags of `ascua serve`, and the arguments of `ascua.Engine`."""
+
+from dataclasses import dataclass
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+CHOICES = {
+    "weights": ("auto", "bf16", "fp8", "int4"),
+    "dense_weights": ("auto", "bf16", "fp8", "int4"),
+    "kv_dtype": ("auto", "bf16", "fp8"),
+    "dtype": ("auto", "bf16", "float32"),
+    "kernels": ("auto", "reference", "interpret"),
+}
+COUNTS = ("kv_tokens", "max_context", "max_running", "max_step_tokens", "layers")
+ALIASES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp32": "float32"}  # as other servers spell them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None and "auto" leave a choice to the model and the device."""
+
+    weights: str = "auto"
+    dense_weights: str = "auto"
+    kv_dtype: str = "auto"
+    dtype: str = "auto"
+    kernels: str = "auto"
+    memory_fraction: float | None = None
+    kv_tokens: int | None = None
+    max_context: int | None = None
+    max_running: int | None = None
+    max_step_tokens: int | None = None
+    layers: int | None = None
+    random_weights: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if ALIASES.get(value, value) not in choices:
+                raise ValueError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}")
+            object.__setattr__(self, name, ALIASES.get(value, value))
+        for name in COUNTS:
+            value, least = getattr(self, name), 2 if name == "max_context" else 1
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise ValueError(f"{flag(name)} must be a whole number of at least {least}, not {value!r}")
+        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
+            raise ValueError(f"--memory-fraction must be above 0 and at most 1, not {self.memory_fraction}")
+        if self.kernels == "interpret" and self.dtype == "float32":
+            raise ValueError("--kernels interpret runs the Pallas kernels, which do not take --dtype float32")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,60 @@
+"""Turns the ranks' work into the padded, read-only arrays of one step plan."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .plan import SCORED_ROWS, SPILLED_WRITES, Limits, StepPlan
+from .rank import Work
+
+
+def pack(works: list[Work], limits: Limits) -> StepPlan:
+    bucket = _fit(max(len(work.tokens) for work in works), limits.token_buckets)
+    upload = np.zeros((len(works), sum(limits.upload_sizes(bucket))), np.int32)
+    spilled = []
+    for work, row in zip(works, upload, strict=True):
+        view, writes = limits.unpack(row, bucket), [(*place, value) for place, value in work.writes.items()]
+        _fill(view.tokens, work.tokens, 0)
+        _fill(view.query_starts, work.query_starts, len(work.tokens))
+        _fill(view.context_lengths, work.context_lengths, 0)
+        _fill(view.slots, work.slots, 0)
+        _fill(view.sampled, list(work.sampled), len(view.sampled))
+        _fill(view.writes, writes[: len(view.writes)], limits.slots)
+        spilled.append(writes[len(view.writes) :])
+    upload.flags.writeable = False
+
+    requests = [sequence.request for work in works for sequence in work.sampled.values()]
+    histories = _blocks([work.histories for work in works], 1, 1 + limits.vocab, limits.slots)
+    return StepPlan(
+        bucket=bucket,
+        upload=upload,
+        rows=_fit(max(len(work.sampled) for work in works), limits.row_buckets) if requests else 0,
+        adjust=any(request.is_penalised or request.logit_bias or request.min_tokens for request in requests),
+        truncate=any(request.is_truncated for request in requests),
+        logprobs=any(request.logprobs is not None for request in requests),
+        spilled_writes=_blocks(spilled, SPILLED_WRITES, 3, limits.slots),
+        histories=tuple(block[:, 0] for block in histories),
+        scored=_blocks([[item[:2] for item in work.scored] for work in works], SCORED_ROWS, 2, -1),
+    )
+
+
+def _fit(size: int, buckets: list[int]) -> int:
+    return next(bucket for bucket in buckets if bucket >= size)
+
+
+def _fill(array: np.ndarray, values: Sequence, padding: int) -> None:
+    if values:
+        array[: len(values)] = values
+    array[len(values) :] = padding
+
+
+def _blocks(items_of_ranks: list[list], size: int, width: int, padding: int) -> tuple[np.ndarray, ...]:
+    """As many [ranks, size, width] arrays as the rank with the most items needs."""
+    blocks = []
+    for start in range(0, max(map(len, items_of_ranks)), size):
+        block = np.empty((len(items_of_ranks), size, width), np.int32)
+        for array, items in zip(block, items_of_ranks, strict=True):
+            _fill(array, items[start : start + size], padding)
+        block.flags.writeable = False
+        blocks.append(block)
+    return tuple(blocks)

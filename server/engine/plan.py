@@ -1,0 +1,119 @@
+"""The step plan: all that the scheduler tells the device, and how it is laid out. Imports no JAX.
+
+Each running request has a slot on the device, with its settings and its page table. A plan carries only changes to
+them, as (slot, column, value) writes. Every array of a plan has a leading axis of data-parallel ranks.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .messages import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, Request
+
+LAST_SAMPLED = -1  # in place of a token that the host has not seen yet
+
+# A slot's columns, all 32 bits wide: these scalars, the listed tokens, their biases, then the page table.
+FLOAT_COLUMNS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+INT_COLUMNS = ("top_k", "seed_low", "seed_high", "earliest_stop", "biased", "listed")
+MAX_LISTED = MAX_BIASED_TOKENS + MAX_STOP_TOKENS
+TOKENS_COLUMN = len(FLOAT_COLUMNS) + len(INT_COLUMNS)
+BIASES_COLUMN = TOKENS_COLUMN + MAX_LISTED
+PAGES_COLUMN = BIASES_COLUMN + MAX_LISTED
+
+SPILLED_WRITES = 1024  # in each extra upload, when a step has more writes than its own holds
+SCORED_ROWS = 64  # prompt rows whose logits exist at once
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that programs are compiled for. Pages, slots and tokens are per rank."""
+
+    vocab: int
+    page_size: int
+    pages: int
+    slots: int
+    max_context: int
+    step_tokens: int
+    smallest_bucket: int = 1
+    bucket_ratio: int = 4
+    ranks: int = 1
+
+    @functools.cached_property
+    def token_buckets(self) -> list[int]:
+        return self._buckets(self.step_tokens)
+
+    @functools.cached_property
+    def row_buckets(self) -> list[int]:
+        """For sampling, which has one row per request."""
+        return self._buckets(self.slots)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def upload_sizes(self, bucket: int) -> tuple[int, ...]:
+        sequences = min(bucket, self.slots)
+        writes = 32 + 4 * sequences + bucket // self.page_size
+        return bucket, sequences + 1, sequences, sequences, sequences, 3 * writes
+
+    def unpack(self, upload: Any, bucket: int) -> "Upload":
+        """Views of one rank's upload, on the host or on the device."""
+        edges = [0, *np.cumsum(self.upload_sizes(bucket)).tolist()]
+        *parts, writes = (upload[start:end] for start, end in itertools.pairwise(edges))
+        return Upload._make([*parts, writes.reshape(-1, 3)])
+
+    def _buckets(self, largest: int) -> list[int]:
+        sizes = (self.smallest_bucket * self.bucket_ratio**power for power in itertools.count())
+        return [*itertools.takewhile(lambda size: size < largest, sizes), largest]
+
+
+class Upload(NamedTuple):
+    """One rank's part of a step, for T tokens and S sequences. Padding that names a slot names one past the last."""
+
+    tokens: Any  # [T]
+    query_starts: Any  # [S + 1]
+    context_lengths: Any  # [S]
+    slots: Any  # [S]
+    sampled: Any  # [S]: the sequences that draw a token, then S as padding
+    writes: Any  # [W, 3]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Read-only once made: the device may read its arrays long after the host has moved on."""
+
+    bucket: int
+    upload: np.ndarray  # [ranks, size]: the only upload of an ordinary step
+    rows: int  # the sampling bucket; 0 if nothing is sampled
+    adjust: bool
+    truncate: bool
+    logprobs: bool
+    spilled_writes: tuple[np.ndarray, ...]  # each [ranks, SPILLED_WRITES, 3]
+    histories: tuple[np.ndarray, ...]  # each [ranks, 1 + vocab]: a slot, and the token counts of its new request
+    scored: tuple[np.ndarray, ...]  # each [ranks, SCORED_ROWS, 2]: a row, and the token that follows it
+
+
+class Ranked(NamedTuple):
+    """Log-probabilities of some rows, as model.sampling.Ranking with a leading axis of ranks."""
+
+    logprobs: np.ndarray
+    top_tokens: np.ndarray
+    top_logprobs: np.ndarray
+
+
+class StepResult(NamedTuple):
+    tokens: np.ndarray | None  # [ranks, rows]; negative where the logits were not finite
+    ranked: Ranked | None
+    scored: list[Ranked]  # one for each of the plan's blocks
+
+
+def settings_columns(request: Request) -> dict[int, int]:
+    """The value of each column that a request sets."""
+    listed = [*request.logit_bias, *(request.stop_tokens if request.min_tokens else ())]
+    floats = np.array([getattr(request, name) for name in FLOAT_COLUMNS], np.float32).view(np.int32).tolist()
+    seed = np.array([request.seed], "<u8").view("<i4").tolist()
+    ints = [request.top_k, *seed, len(request.prompt) + request.min_tokens, len(request.logit_bias), len(listed)]
+    biases = np.array(list(request.logit_bias.values()), np.float32).view(np.int32).tolist()
+    return dict([*enumerate(floats + ints), *enumerate(listed, TOKENS_COLUMN), *enumerate(biases, BIASES_COLUMN)])

@@ -1,0 +1,132 @@
+"""The pure functions that run on the device. Each sees one rank: its uploads have a leading axis of length 1."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from ...kernels.backend import Kernels
+from ...kernels.batch import Batch
+from ...model import sampling
+from ...model.decoder import Decoder
+from ...model.step import Pool
+from . import plan
+from .messages import MAX_TOP_LOGPROBS
+
+Leaves = list[jax.Array]
+
+
+class Tables(NamedTuple):
+    """What the host writes, one row per slot."""
+
+    settings: jax.Array  # [slots, PAGES_COLUMN]
+    pages: jax.Array  # [slots, pages of the longest context]
+
+
+class Drawn(NamedTuple):
+    """What sampling writes, one row per slot."""
+
+    last: jax.Array  # [slots]
+    history: jax.Array  # [slots, vocab], as sampling.adjust reads it; stale unless the request has a penalty
+
+
+class Rows(NamedTuple):
+    """The sequences that draw a token. Always `slots` long, so that sampling does not depend on the token bucket."""
+
+    slots: jax.Array  # one past the last for padding
+    positions: jax.Array  # of the tokens to draw
+
+
+class Programs:
+    def __init__(self, decoder: Decoder, kernels: Kernels, limits: plan.Limits) -> None:
+        # Walking a module on every call costs milliseconds, so programs take its leaves.
+        self._graph, state = nnx.split(decoder)
+        self.weight_shapes, self._structure = jax.tree.flatten(state)
+        self.kernels, self.limits = kernels, limits
+
+    def empty_state(self) -> tuple[Pool, Tables, Drawn]:
+        limits = self.limits
+
+        def per_slot(*shape: int) -> jax.Array:
+            return jnp.zeros((limits.slots, *shape), jnp.int32)
+
+        tables = Tables(per_slot(plan.PAGES_COLUMN), per_slot(limits.pages_for(limits.max_context)))
+        return (
+            self._decoder(self.weight_shapes).empty_pool(limits.pages),
+            tables,
+            Drawn(per_slot(), per_slot(limits.vocab)),
+        )
+
+    def write(self, tables: Tables, writes: jax.Array) -> Tables:
+        slots, columns, values = writes[0].T
+        pages_slots = jnp.where(columns < plan.PAGES_COLUMN, self.limits.slots, slots)
+        return Tables(
+            tables.settings.at[slots, columns].set(values, mode="drop"),
+            tables.pages.at[pages_slots, columns - plan.PAGES_COLUMN].set(values, mode="drop"),
+        )
+
+    def set_history(self, drawn: Drawn, upload: jax.Array) -> Drawn:
+        return drawn._replace(history=drawn.history.at[upload[0, 0]].set(upload[0, 1:], mode="drop"))
+
+    def forward(
+        self, bucket: int, pool: Pool, tables: Tables, weights: Leaves, last: jax.Array, upload: jax.Array
+    ) -> tuple[Pool, Tables, jax.Array, jax.Array, Rows]:
+        """Also gives the hidden states of all tokens [bucket, hidden], and of the rows to sample [slots, hidden]."""
+        step = self.limits.unpack(upload[0], bucket)
+        tables = self.write(tables, step.writes[None])
+        batch = Batch(step.query_starts, step.context_lengths, step.slots, tables.pages, bucket)
+        fed_back = jnp.maximum(last[step.slots[batch.sequence_of_rows()]], 0)
+        tokens = jnp.where(step.tokens == plan.LAST_SAMPLED, fed_back, step.tokens)
+        hidden, pool = self._decoder(weights)(tokens, batch, pool, self.kernels)
+
+        sequences = len(step.sampled)
+        sampled = jnp.pad(step.sampled, (0, self.limits.slots - sequences), constant_values=sequences)
+        rows = Rows(
+            jnp.where(sampled < sequences, step.slots[sampled], self.limits.slots), step.context_lengths[sampled]
+        )
+        return pool, tables, hidden, hidden[step.query_starts[sampled + 1] - 1], rows
+
+    def logits(self, bucket: int, weights: Leaves, hidden: jax.Array, rows: Rows) -> jax.Array:
+        return self._decoder(weights).logits(hidden[:bucket], jnp.sum(rows.slots < self.limits.slots), self.kernels)
+
+    def adjust(self, logits: jax.Array, tables: Tables, drawn: Drawn, rows: Rows) -> jax.Array:
+        slots, positions = rows.slots[: len(logits)], rows.positions[: len(logits)]
+        return sampling.adjust(logits, _settings(tables, slots), drawn.history[slots], positions)
+
+    def truncate(self, logits: jax.Array, tables: Tables, rows: Rows) -> jax.Array:
+        return sampling.truncate(logits, _settings(tables, rows.slots[: len(logits)]))
+
+    def draw(self, drawn: Drawn, logits: jax.Array, tables: Tables, rows: Rows) -> tuple[Drawn, jax.Array]:
+        slots, positions = rows.slots[: len(logits)], rows.positions[: len(logits)]
+        tokens = sampling.draw(logits, _settings(tables, slots), positions)
+        last, history = (
+            drawn.last.at[slots].set(tokens, mode="drop"),
+            drawn.history.at[slots, tokens].add(2, mode="drop"),
+        )
+        return Drawn(last, history), tokens[None]
+
+    def rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
+        return jax.tree.map(lambda array: array[None], sampling.rank(logits, tokens[0], MAX_TOP_LOGPROBS))
+
+    def gather_scored(self, hidden: jax.Array, block: jax.Array) -> jax.Array:
+        return hidden[block[0, :, 0]]
+
+    def score(self, weights: Leaves, hidden: jax.Array, block: jax.Array) -> sampling.Ranking:
+        logits = self._decoder(weights).logits(hidden, jnp.sum(block[0, :, 0] >= 0), self.kernels)
+        return self.rank(logits, block[..., 1])
+
+    def _decoder(self, weights: Leaves) -> Decoder:
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
+
+
+def _settings(tables: Tables, slots: jax.Array) -> sampling.Settings:
+    ints = tables.settings[slots]
+    floats = lax.bitcast_convert_type(ints, jnp.float32)
+    return sampling.Settings(
+        **{name: floats[:, column] for column, name in enumerate(plan.FLOAT_COLUMNS)},
+        **{name: ints[:, column] for column, name in enumerate(plan.INT_COLUMNS, len(plan.FLOAT_COLUMNS))},
+        tokens=ints[:, plan.TOKENS_COLUMN : plan.BIASES_COLUMN],
+        biases=floats[:, plan.BIASES_COLUMN :],
+    )

@@ -1,0 +1,107 @@
+"""Requests in, step plans out; step results in, outputs out. Imports no JAX."""
+
+import dataclasses
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from .messages import Finish, Logprob, Output, Request, Stats
+from .packing import pack
+from .plan import SCORED_ROWS, Limits, Ranked, StepPlan, StepResult
+from .rank import Rank, Work
+from .sequence import Sequence
+
+QUEUE_SECONDS = 600.0  # the longest that a request waits for its first step
+
+
+class Scheduler:
+    """Plans may run ahead of results. Each plan is committed once, in the order made."""
+
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.limits, self.clock = limits, clock
+        self.ranks = [Rank(limits) for _ in range(limits.ranks)]
+        self.sequences: dict[int, Sequence] = {}
+        self._uncommitted: deque[list[Work]] = deque()
+        self._totals = Stats()
+
+    def submit(self, request: Request) -> None:
+        index, rank = min(enumerate(self.ranks), key=lambda item: len(item[1].waiting) + len(item[1].running))
+        sequence = self.sequences[request.id] = Sequence(request, index, list(request.prompt), self.clock())
+        rank.waiting[sequence] = None
+
+    def end(self, id: int) -> None:
+        """Forgets a request, if it is still here. Steps already sent compute it in vain."""
+        if sequence := self.sequences.pop(id, None):
+            self.ranks[sequence.rank].release(sequence)
+
+    def expire(self) -> list[Output]:
+        deadline, expired = self.clock() - QUEUE_SECONDS, []
+        for rank in self.ranks:
+            for sequence in rank.waiting:  # the preempted, then the rest by age
+                if sequence.admitted is None:
+                    if sequence.arrived > deadline:
+                        break
+                    expired.append(Output(sequence.request.id, finish="timeout"))
+        for output in expired:
+            self.end(output.id)
+        return expired
+
+    def plan(self) -> StepPlan | None:
+        works = [rank.schedule(self.clock()) for rank in self.ranks]
+        self._totals.preemptions += sum(work.preemptions for work in works)
+        if not any(work.tokens for work in works):
+            return None
+        self._uncommitted.append(works)
+        return pack(works, self.limits)
+
+    def commit(self, result: StepResult) -> list[Output]:
+        outputs = []
+        for rank, work in enumerate(self._uncommitted.popleft()):
+            for index, (_, token, sequence) in enumerate(work.scored):
+                block, row = divmod(index, SCORED_ROWS)
+                sequence.prompt_logprobs.append(_logprob(sequence.request, token, result.scored[block], rank, row))
+            tokens = [] if result.tokens is None else result.tokens[rank].tolist()
+            for row, sequence in enumerate(work.sampled.values()):
+                sequence.in_flight -= 1
+                if self.sequences.get(sequence.request.id) is sequence:
+                    outputs.append(self._append(sequence, tokens[row], result.ranked, row))
+        for output in outputs:
+            if output.finish:
+                self.end(output.id)
+        return outputs
+
+    def stats(self) -> Stats:
+        return dataclasses.replace(
+            self._totals,
+            running=sum(len(rank.running) for rank in self.ranks),
+            waiting=sum(len(rank.waiting) for rank in self.ranks),
+            used_pages=sum(self.limits.pages - rank.allocator.available for rank in self.ranks),
+        )
+
+    def _append(self, sequence: Sequence, token: int, ranked: Ranked | None, row: int) -> Output:
+        request, is_first = sequence.request, not sequence.generated
+        if token < 0 or (is_first and not all(math.isfinite(item.logprob) for item in sequence.prompt_logprobs)):
+            return Output(request.id, finish="failed")
+        sequence.tokens.append(token)
+        self._totals.generated_tokens += 1
+        output = Output(request.id, token, _finish(sequence))
+        if ranked and request.logprobs is not None:
+            output.logprob = _logprob(request, token, ranked, sequence.rank, row)
+        if is_first:
+            assert sequence.admitted is not None
+            self._totals.prompt_tokens += len(request.prompt)
+            output.queued_seconds = sequence.admitted - sequence.arrived
+            output.prompt_logprobs = sequence.prompt_logprobs if request.score_prompt else None
+        return output
+
+
+def _finish(sequence: Sequence) -> Finish | None:
+    if sequence.tokens[-1] in sequence.request.stop_tokens:
+        return "stop"
+    return "length" if sequence.generated == sequence.request.max_tokens else None
+
+
+def _logprob(request: Request, token: int, ranked: Ranked, rank: int, row: int) -> Logprob:
+    tokens, logprobs = (array[rank, row, : request.logprobs or 0].tolist() for array in ranked[1:])
+    return Logprob(token, float(ranked.logprobs[rank, row]), list(zip(tokens, logprobs, strict=True)))

@@ -1,0 +1,92 @@
+"""Generation in the caller's own process, without HTTP."""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from typing import Any
+
+from ..checkpoints.folder import find_model
+from .chat.errors import InvalidRequest
+from .chat.fields import parse_fields
+from .chat.generation import Completion, Generation, join
+from .chat.prompts import Conversation, Prompt, Prompter
+from .chat.sampling import Sampling
+from .engine.messages import Output, Request
+from .engine.options import DEFAULT_MODEL, Options
+from .engine.startup import start_core
+
+OnePrompt = str | Sequence[int] | Sequence[dict[str, Any]]
+
+
+class Engine:
+    """A loaded model. Options are those of `ascua serve`, as in `Engine(weights="int4", kv_dtype="fp8")`.
+
+    Calls from several threads are batched together.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        checked = Options(**options)
+        folder = find_model(str(model), with_weights=not checked.random_weights)
+        self._prompter = Prompter(folder, may_lack_tokenizer=checked.random_weights)
+        self._core = start_core(folder, checked)
+        self._inboxes: dict[int, deque[Output]] = {}  # by request id
+        self._ended: deque[int] = deque()
+        # It alone touches the core, so that Ctrl-C, which lands in the caller's thread, cannot leave half a step.
+        self._thread = ThreadPoolExecutor(1, "ascua")
+
+    def generate(self, prompts: OnePrompt | Sequence[OnePrompt], **sampling: Any) -> list[Completion]:
+        """`n` completions of each prompt, which is a text, a list of token ids or a list of chat messages."""
+        return join(list(self.stream(prompts, **sampling)))
+
+    def stream(self, prompts: OnePrompt | Sequence[OnePrompt], **sampling: Any) -> Generator[Completion]:
+        """Like `generate`, a token at a time. Closing the generator ends its requests."""
+        if unknown := set(sampling) - set(Sampling.__struct_fields__):
+            raise TypeError(f"unknown sampling setting {min(unknown)!r}")
+        if bias := sampling.get("logit_bias"):
+            sampling["logit_bias"] = {str(token): value for token, value in dict(bias).items()}
+        settings = parse_fields(sampling, Sampling)
+        return self._run(Generation(_read_prompts(prompts), settings, self._prompter, self._core.capacity))
+
+    def _run(self, generation: Generation) -> Generator[Completion]:
+        inbox: deque[Output] = deque()
+        try:
+            self._thread.submit(self._submit, generation.requests, inbox)
+            while generation.unfinished:
+                if not inbox:
+                    self._thread.submit(self._step, inbox).result()
+                elif (output := inbox.popleft()).id in generation.unfinished:
+                    piece = generation.add(output)
+                    if piece.finish_reason:
+                        self._ended.append(output.id)
+                    yield piece
+        finally:
+            self._ended.extend(request.id for request in generation.requests)  # the collector may run this anywhere
+
+    def _submit(self, requests: list[Request], inbox: deque[Output]) -> None:
+        for request in requests:
+            self._inboxes[request.id] = inbox
+            self._core.scheduler.submit(request)
+
+    def _step(self, inbox: deque[Output]) -> None:
+        while self._ended:
+            self._core.scheduler.end(id := self._ended.popleft())
+            self._inboxes.pop(id, None)
+        if not inbox:  # another caller's step may have filled it
+            for output in self._core.step():
+                self._inboxes[output.id].append(output)
+
+
+def _read_prompts(prompts: Any) -> list[Prompt]:
+    is_one = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], int | dict))
+    return [_read_prompt(prompt) for prompt in ([prompts] if is_one else prompts)]
+
+
+def _read_prompt(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list | tuple):
+        if all(isinstance(token, int) for token in prompt):
+            return list(prompt)
+        return parse_fields({"messages": prompt}, Conversation)
+    raise InvalidRequest("A prompt must be a text, a list of token ids or a list of messages.", "prompt")

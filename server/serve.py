@@ -1,0 +1,137 @@
+"""The life of a server: listen, load, serve, drain."""
+
+import asyncio
+import ipaddress
+import json
+import logging
+import shlex
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import hypercorn.asyncio
+from hypercorn.config import Config
+
+from ..checkpoints.folder import find_model
+from .api.app import create_app
+from .api.gate import Keys
+from .api.respond import SEND_SECONDS
+from .api.service import Loaded, Service
+from .chat.prompts import Prompter
+from .engine.options import Options
+from .engine.process import EngineProcess
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2048
+DRAIN_SECONDS = 120.0
+GOODBYE_SECONDS = 3.0  # for the last bytes of each response
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str
+    port: int
+    served_name: list[str]
+    api_key: list[str]
+    allow_no_key: bool
+    max_waiting: int
+
+
+async def serve(model: str, options: Options, server: ServerOptions) -> None:
+    """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
+    keys = Keys(server.api_key)
+    listener = _listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
+    url = _url(listener)
+    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting)
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async def load_and_serve(engine: EngineProcess) -> None:
+        folder = await _in_background(lambda: find_model(model, with_weights=not options.random_weights))
+        prompter = await asyncio.to_thread(Prompter, folder, may_lack_tokenizer=options.random_weights)
+        capacity = await engine.load(folder, options)
+        print(f"\nAscua is ready at {url}. Try:\n\n{_curl_line(url, prompter.has_template, bool(keys))}\n", flush=True)
+        await service.serve(Loaded(engine, prompter, capacity))
+
+    closed = asyncio.Event()
+    app, config = create_app(service, keys), http_config(listener)
+    http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
+    log.info("Listening at %s, and loading %s", url, model)
+    engine = await EngineProcess.spawn()
+    tasks = [asyncio.create_task(load_and_serve(engine)), asyncio.create_task(_drain(service, signals))]
+    try:
+        done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        service.fail(service.failure or "the server shut down")
+        await engine.stop()
+        closed.set()
+        await asyncio.wait([http], timeout=GOODBYE_SECONDS)
+
+
+def http_config(listener: socket.socket) -> Config:
+    """Takes over the listener."""
+    config = Config()
+    config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
+    config.keep_alive_timeout = 620  # longer than load balancers keep an idle connection
+    config.loglevel, config.include_server_header = "WARNING", False
+    return config
+
+
+def _listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not beyond_loopback and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ValueError(f"--host {host} lets other machines in: give an --api-key, or --allow-no-key")
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise ValueError(f"cannot listen at {host}, port {port}: {error.strerror}") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a connection whose client has stopped reading
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SEND_SECONDS * 1000))
+    return listener
+
+
+async def _drain(service: Service, signals: asyncio.Queue[None]) -> None:
+    await signals.get()
+    service.is_draining = True
+    if not service.is_idle:
+        log.info("Finishing open requests, for up to %.0f seconds. A second signal ends them now.", DRAIN_SECONDS)
+    deadline = asyncio.get_running_loop().time() + DRAIN_SECONDS
+    while not service.is_idle and signals.empty() and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.05)
+
+
+async def _in_background[T](function: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but the process does not wait for it to exit: a download can take hours."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or host
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _curl_line(url: str, has_template: bool, needs_key: bool) -> str:
+    question = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
+    route, body = ("chat/completions", question) if has_template else ("completions", {"prompt": "The sky is"})
+    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""  # the key itself stays out of logs
+    return f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"
