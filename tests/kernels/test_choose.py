@@ -1,0 +1,68 @@
+"""Start-up's choice of kernels. The C++ ones stand in for a GPU's: they too reorder their weights."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from ascua.kernels import cpu, reference
+from ascua.kernels.check import Needs
+from ascua.kernels.choose import choose_kernels, verified
+from ascua.kernels.latent_attention import LatentHeads
+from ascua.kernels.paged_attention import Heads
+from ascua.kernels.token_selection import IndexHeads
+
+NEEDS = Needs(jnp.bfloat16, jnp.float8_e4m3fn, Heads(4, 2, 64, 0.125), frozenset({("int4", 128), ("bfloat16", 64)}))
+
+
+def test_sound_kernels_are_kept(caplog):
+    kernels = cpu.kernels()
+    assert verified(kernels, NEEDS) is kernels
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("fault", [1.05, jnp.nan])
+def test_a_wrong_matmul_is_replaced_with_its_layout(fault, caplog):
+    sound = cpu.kernels()
+    wrong = dataclasses.replace(sound, grouped_matmul=lambda *inputs: sound.grouped_matmul(*inputs).at[1].mul(fault))
+    chosen, plain = verified(wrong, NEEDS), reference.kernels()
+    assert (chosen.grouped_matmul, chosen.arrange) == (plain.grouped_matmul, plain.arrange)
+    assert chosen.paged_attention is sound.paged_attention
+    assert chosen.name.endswith("but the reference for grouped matmul")
+    assert "KERNEL CHECK FAILED for grouped matmul" in caplog.text
+
+
+def test_attention_that_does_not_compile_is_replaced(caplog):
+    def broken(batch, heads):
+        raise NotImplementedError("no such head size")
+
+    chosen = verified(dataclasses.replace(cpu.kernels(), paged_attention=broken), NEEDS)
+    assert chosen.paged_attention is reference.kernels().paged_attention
+    assert "KERNEL CHECK FAILED for paged attention" in caplog.text and "no such head size" in caplog.text
+
+
+@pytest.mark.parametrize("operation", ["latent_attention", "sparse_attention", "token_selection"])
+def test_a_latent_models_kernels_are_checked_too(operation):
+    sound, index = cpu.kernels(), None if operation == "latent_attention" else IndexHeads(4, 64, 64)
+    wrong = {
+        "latent_attention": lambda batch, heads: sound.latent_attention(batch, dataclasses.replace(heads, scale=1)),
+        "sparse_attention": lambda *inputs: sound.sparse_attention(*inputs) * 1.05,
+        "token_selection": lambda *shapes: lambda *inputs: sound.token_selection(*shapes)(*inputs) + 1,
+    }
+    needs = Needs(jnp.bfloat16, jnp.bfloat16, LatentHeads(4, 64, 16, 0.1), frozenset({("bfloat16", 32)}), index)
+    chosen = verified(dataclasses.replace(sound, **{operation: wrong[operation]}), needs)
+    assert chosen.name == f"{sound.name}, but the reference for {operation.replace('_', ' ')}"
+
+
+def test_other_gpus_get_the_reference(caplog):
+    assert choose_kernels("auto", SimpleNamespace(platform="gpu", compute_capability="8.0"), NEEDS).name == "reference"
+    assert "need a Hopper GPU" in caplog.text
+
+
+def test_no_compiler_means_the_reference_and_one_warning(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert choose_kernels("auto", jax.devices()[0], NEEDS).name == "reference"
+    (record,) = caplog.records
+    assert "no-such-compiler" in record.getMessage()

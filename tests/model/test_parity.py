@@ -1,0 +1,68 @@
+"""In float32, log-probabilities are within 0.002 of transformers', however the work is scheduled."""
+
+import numpy as np
+import pytest
+
+import ascua
+from support import releases, tiny
+from support.oracle import assert_matches, recorded, stats
+
+
+@pytest.mark.parametrize("name", ["granite", "smollm"])
+def test_trained_model(name):
+    oracle = recorded(name)
+    runs = oracle["runs"]
+    # The longest prompt takes three steps. Three of the second start in a page each, and then need two.
+    engine = ascua.Engine(oracle["model"], dtype="float32", kv_tokens=320, max_running=4, max_step_tokens=64)
+    for run in runs:
+        assert_matches(engine, [run])
+    assert stats(engine).preemptions == 0
+    assert_matches(engine, [runs[1], runs[1], runs[1], *runs])
+    assert stats(engine).preemptions > 0
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("granitemoe", "reference"), ("llama", "auto")])
+def test_random_model(family, kernels, tmp_path):
+    folder = tiny.write_model(tmp_path, family)
+    engine = ascua.Engine(folder, dtype="float32", kernels=kernels, kv_tokens=1024, max_running=4, max_step_tokens=16)
+    assert_matches(engine, recorded(f"tiny-{family}")["runs"])
+
+
+@pytest.mark.parametrize("name", releases.RELEASES)
+def test_kimi_and_glm_as_published(name, tmp_path):
+    folder = releases.write_release(tmp_path, name)
+    engine = ascua.Engine(folder, dtype="float32", kv_tokens=512, max_running=4, max_step_tokens=4)
+    assert_matches(engine, recorded(name)["runs"])
+
+
+def test_pallas_kernels_generate_what_the_reference_does(tiny_model):
+    options = {"weights": "int4", "kv_dtype": "fp8", "kv_tokens": 256, "max_running": 1, "max_step_tokens": 1}
+    prompts = [tiny.random_prompt(5, seed=1)]  # in steps of one token: each size takes the interpreter half a minute
+    settings = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": True}
+    pallas, reference = (
+        ascua.Engine(tiny_model, kernels=kernels, **options).generate(prompts, **settings)
+        for kernels in ("interpret", "reference")
+    )
+    for got, want in zip(pallas, reference, strict=True):
+        assert got.token_ids == want.token_ids
+        gaps = [
+            a.logprob - b.logprob for a, b in zip(*(c.prompt_logprobs + c.logprobs for c in (got, want)), strict=True)
+        ]
+        # Both round to bfloat16 and FP8, at different points. A wrong kernel is off by about 2.
+        assert np.mean(np.abs(gaps)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("granite", {"weights": "int4", "kv_dtype": "fp8"}), ("smollm", {"weights": "fp8", "dense_weights": "fp8"})],
+)
+def test_a_quantised_model_keeps_its_perplexity_and_its_sense(name, options):
+    oracle = recorded(name)
+    engine = ascua.Engine(oracle["model"], kv_tokens=1024, max_running=1, max_step_tokens=16, **options)
+    texts = [run["prompt"] + run["continuation"] for run in oracle["runs"]]
+    scored = engine.generate(texts, max_tokens=0, prompt_logprobs=True)
+    got = [item.logprob for completion in scored for item in completion.prompt_logprobs]
+    want = [logprob for run in oracle["runs"] for logprob in run["logprobs"]]
+    assert np.exp(np.mean(want) - np.mean(got)) < 1.2  # models this small feel four bits; a fault costs far more
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in engine.generate(question, temperature=0, max_tokens=16)[0].text

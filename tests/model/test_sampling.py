@@ -1,0 +1,75 @@
+"""The sampling passes, against their definitions written out with sorts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+from scipy.stats import chisquare
+
+from ascua.model import sampling
+
+NEUTRAL = dict.fromkeys(sampling.Settings._fields, 0) | {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
+
+
+def settings(rows, tokens=(0,), biases=(0.0,), **changes):
+    scalars = {name: jnp.broadcast_to(jnp.asarray(value), rows) for name, value in (NEUTRAL | changes).items()}
+    lists = {"tokens": jnp.array([tokens] * rows), "biases": jnp.array([biases] * rows)}
+    return sampling.Settings(**scalars | lists)
+
+
+def survivors(logits, temperature, top_k, top_p, min_p):
+    order = np.argsort(-logits)[: top_k or None]
+    probabilities = softmax(logits[order].astype(np.float64) / temperature)
+    in_nucleus = (np.cumsum(probabilities) - probabilities < top_p) | (order == order[0])
+    return set(order[in_nucleus & (probabilities >= min_p * probabilities[0])])
+
+
+def test_truncation_keeps_what_sorting_would():
+    rng, rows = np.random.default_rng(0), 200
+    logits = rng.normal(size=(rows, 500)).astype(np.float32) * 2
+    options = {
+        "temperature": rng.choice([0.5, 1.0, 2.0], rows),
+        "top_k": rng.choice([0, 1, 7, 499], rows),
+        "top_p": rng.choice([0.0, 0.3, 0.9, 1.0], rows),
+        "min_p": rng.choice([0.0, 0.05, 1.0], rows),
+    }
+    kept = np.isfinite(jax.jit(sampling.truncate)(logits, settings(rows, **options)))
+    for row in range(rows):
+        want = survivors(logits[row], **{name: values[row] for name, values in options.items()})
+        assert set(np.flatnonzero(kept[row])) == want
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_draws_follow_the_distribution(varied):
+    rows, logits = 20_000, np.array([0.0, 1.0, -1.0, 2.0, -np.inf], np.float32)
+    seeds, positions = (np.arange(rows), np.zeros(rows, int))[:: 1 if varied == "seed" else -1]
+    tokens = sampling.draw(jnp.tile(logits, (rows, 1)), settings(rows, temperature=1.5, seed_low=seeds), positions)
+    counts = np.bincount(tokens, minlength=5)
+    assert counts[4] == 0
+    assert chisquare(counts[:4], softmax(logits[:4].astype(float) / 1.5) * rows).pvalue > 0.01
+
+
+def test_greedy_takes_the_best_and_bad_logits_fail_alone():
+    logits = jnp.array([[1.0, 1.0000002, 0.0], [0.0, jnp.nan, 1.0], [0.0, jnp.inf, 1.0], [-9e30, 9e30, 0.0]])
+    tokens = sampling.draw(logits, settings(4, temperature=0.0), jnp.arange(4))
+    assert tokens.tolist() == [1, sampling.FAILED, sampling.FAILED, 1]
+
+
+def test_penalties_and_biases():
+    logits = jnp.array([[2.0, -2.0, 2.0, 2.0, 2.0, 2.0]] * 2)
+    history = jnp.array([[1, 1, 6, 0, 0, 0]] * 2)  # tokens 0 and 1 were in the prompt; 2 was drawn three times
+    penalties = {"repetition_penalty": 2.0, "frequency_penalty": 0.5, "presence_penalty": 0.25}
+    listed = {"tokens": (3, 4, 5), "biases": (7.0, 9.0, 9.0), "biased": 1, "listed": 2, "earliest_stop": 10}
+    adjusted = sampling.adjust(logits, settings(2, **penalties, **listed), history, jnp.array([9, 10]))
+    assert adjusted.tolist() == [[1, -4, -0.75, 9, -np.inf, 2], [1, -4, -0.75, 9, 2, 2]]
+
+
+@pytest.mark.parametrize("vocab", [7, 259, 10_000])
+def test_ranking(vocab):
+    logits = np.random.default_rng(0).normal(size=(3, vocab)).astype(np.float32)
+    logits[0, :5] += 9  # several of the best in one block
+    ranking = jax.jit(sampling.rank, static_argnums=2)(logits, logits.argmax(-1), 20)
+    np.testing.assert_array_equal(ranking.top_tokens, np.argsort(-logits)[:, :20])
+    np.testing.assert_allclose(ranking.top_logprobs, -np.sort(-log_softmax(logits, -1))[:, :20], atol=1e-5)
+    np.testing.assert_array_equal(ranking.logprobs, ranking.top_logprobs[:, 0])

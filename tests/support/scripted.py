@@ -1,0 +1,82 @@
+"""The real tokenizer and HTTP layer over an engine that plays back chosen tokens."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+
+import hypercorn.asyncio
+
+from ascua.server.api.app import create_app
+from ascua.server.api.gate import Keys
+from ascua.server.api.service import Loaded, Service
+from ascua.server.chat.prompts import Prompter
+from ascua.server.engine.messages import Capacity, Logprob, Output, Stats
+from ascua.server.engine.process import EngineDied
+from ascua.server.engine.wire import Report
+from ascua.server.serve import http_config
+
+from .live import Client, wait_for
+
+
+class ScriptedEngine:
+    """Gives every request `script`, `step` tokens at a time. A Finish in the script ends it so; None holds it."""
+
+    def __init__(self):
+        self.script, self.step, self.requests, self.playing = [], 1, [], {}
+
+    def submit(self, requests):
+        self.requests += requests
+        self.playing |= {request.id: self._outputs(request, self.script) for request in requests}
+
+    def abort(self, ids):
+        for id in ids:
+            self.playing.pop(id, None)
+
+    async def report(self):
+        while True:
+            await asyncio.sleep(0.001)
+            steps = [next(outputs, None) for outputs in self.playing.values() for _ in range(self.step)]
+            if outputs := [output for output in steps if output]:
+                self.abort([output.id for output in outputs if output.finish])
+                return Report(outputs, Stats())
+
+    def _outputs(self, request, script):
+        for count, token in enumerate(script, 1):
+            if not isinstance(token, int):
+                yield token and Output(request.id, finish=token)
+                return
+            finish = "stop" if token in request.stop_tokens else "length" if count == request.max_tokens else None
+            logprob = None if request.logprobs is None else Logprob(token, -0.5, [(token, -0.5)][: request.logprobs])
+            yield Output(request.id, token, finish, logprob, queued_seconds=0.0 if count == 1 else None)
+            if finish:
+                return
+
+
+@contextlib.contextmanager
+def scripted_server(folder, names=("tiny",), keys=(), max_waiting=8, vocab=259):
+    """A client of the server, with its `engine` and `service`."""
+    engine, service, closed = ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    async def deliver():
+        with contextlib.suppress(EngineDied):
+            await service.serve(Loaded(engine, Prompter(folder), Capacity(vocab, 100_000, 2, 16, 64)))
+
+    async def run():
+        delivering, config = asyncio.create_task(deliver()), http_config(listener)
+        app = create_app(service, Keys(keys))
+        await hypercorn.asyncio.serve(app, config, shutdown_trigger=lambda: asyncio.to_thread(closed.wait))
+        delivering.cancel()
+
+    thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)
+    thread.start()
+    try:
+        wait_for(lambda: service.loaded)
+        with Client(url) as client:
+            client.engine, client.service = engine, service
+            yield client
+    finally:
+        closed.set()
+        thread.join(10)
