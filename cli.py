@@ -1,4 +1,4 @@
-"""The `ascua` command. Every flag is also a variable: --kv-dtype is ASCUA_KV_DTYPE."""
+"""The `ascua` command."""
 
 import argparse
 import asyncio
@@ -6,11 +6,10 @@ import dataclasses
 import os
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from .server.engine.options import CHOICES, DEFAULT_MODEL, Options, flag
+from .flags import Command, fields_of, whole_number
+from .server.engine.options import DEFAULT_MODEL, Options
 from .server.engine.process import EngineDied
 from .server.logs import progress_bar, show_logs
 
@@ -19,7 +18,7 @@ def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
     show_logs()
     try:
-        arguments.run(arguments, Options(**_fields_of(Options, arguments)))
+        arguments.run(arguments, Options(**fields_of(Options, arguments)))
     except (ValueError, OSError, EngineDied) as error:
         sys.exit(f"ascua: {error}")
     except KeyboardInterrupt:
@@ -30,34 +29,34 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("ascua", description="A JAX inference server for mixture-of-experts models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    serve = _Command(commands, "serve", "serve a model over HTTP", _serve)
+    serve = Command(commands, "serve", "serve a model over HTTP", _serve)
     serve.add("host", str, "127.0.0.1", "the address to listen at")
-    serve.add("port", _whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
+    serve.add("port", whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
     serve.add_list("served_name", "another name for the model", "--served-model-name")
     serve.add_list("api_key", "a bearer key, as KEY or ACCOUNT:KEY")
     serve.add_switch("allow_no_key", "listen beyond loopback without a key")
-    serve.add("max_waiting", _whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
+    serve.add("max_waiting", whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
     _add_engine_flags(serve)
 
-    chat = _Command(commands, "chat", "talk to a model in the terminal", _chat)
+    chat = Command(commands, "chat", "talk to a model in the terminal", _chat)
     chat.add("system", str, None, "a system message")
     chat.add("temperature", float, 0.7, "the sampling temperature")
-    chat.add("max_tokens", _whole_number(1), None, "the longest reply")
+    chat.add("max_tokens", whole_number(1), None, "the longest reply")
     _add_engine_flags(chat)
 
-    convert = _Command(commands, "convert", "write a checkpoint in another precision, for serve to load", _convert)
+    convert = Command(commands, "convert", "write a checkpoint in another precision, for serve to load", _convert)
     convert.parser.add_argument("source", help="a Hugging Face name or a folder")
     convert.parser.add_argument("destination", type=Path, help="a new or empty folder")
     _add_weight_flags(convert)
     return parser.parse_args(words)
 
 
-def _add_weight_flags(command: "_Command") -> None:
+def _add_weight_flags(command: Command) -> None:
     command.add_choice("weights", "the routed experts, or a dense model's MLPs; auto is as stored")
     command.add_choice("dense_weights", "the other large matrices; auto is as stored")
 
 
-def _add_engine_flags(command: "_Command") -> None:
+def _add_engine_flags(command: Command) -> None:
     model = os.environ.get("ASCUA_MODEL") or DEFAULT_MODEL
     command.parser.add_argument("model", nargs="?", default=model, help=f"a Hugging Face name or a folder ({model})")
 
@@ -82,7 +81,7 @@ def _add_engine_flags(command: "_Command") -> None:
 def _serve(arguments: argparse.Namespace, options: Options) -> None:
     from .server.serve import ServerOptions, serve
 
-    asyncio.run(serve(arguments.model, options, ServerOptions(**_fields_of(ServerOptions, arguments))))
+    asyncio.run(serve(arguments.model, options, ServerOptions(**fields_of(ServerOptions, arguments))))
     sys.stdout.flush()
     os._exit(0)  # an ordinary exit would wait for the threads of an unfinished download
 
@@ -105,60 +104,3 @@ def _convert(arguments: argparse.Namespace, options: Options) -> None:
     with progress_bar("Converting") as advance:
         convert(source, arguments.destination, wanted_storages(options), advance)
     print(f"Done. Serve it with: ascua serve {shlex.quote(str(arguments.destination))}")
-
-
-def _fields_of(options: Any, arguments: argparse.Namespace) -> dict[str, Any]:
-    return {
-        field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments
-    }
-
-
-class _Command:
-    def __init__(self, commands: Any, name: str, summary: str, run: Callable[..., None]) -> None:
-        epilog = (
-            "Every flag is also a variable: --kv-dtype is ASCUA_KV_DTYPE. Commas separate a repeated flag's values."
-        )
-        self.parser: argparse.ArgumentParser = commands.add_parser(
-            name, help=summary, epilog=epilog, allow_abbrev=False
-        )
-        self.parser.set_defaults(run=run)
-
-    def add(self, name: str, read: Callable, default: Any, meaning: str, *aliases: str, **more: Any) -> None:
-        shown = meaning if default in (None, "auto") else f"{meaning} ({default})"
-        # argparse reads a default that is a string as it would read the flag's value.
-        self.parser.add_argument(
-            flag(name), *aliases, type=read, default=_variable(name) or default, help=shown, **more
-        )
-
-    def add_choice(self, name: str, meaning: str, *aliases: str) -> None:
-        self.add(name, str, "auto", meaning, *aliases, metavar="|".join(CHOICES[name]))
-
-    def add_switch(self, name: str, meaning: str) -> None:
-        is_on = _variable(name).lower() in ("1", "true", "yes", "on")
-        self.parser.add_argument(flag(name), action="store_true", default=is_on, help=meaning)
-
-    def add_list(self, name: str, meaning: str, *aliases: str) -> None:
-        default = [item.strip() for item in value.split(",")] if (value := _variable(name)) else []
-        self.parser.add_argument(flag(name), *aliases, action=_Repeated, default=default, help=f"{meaning}; repeatable")
-
-
-class _Repeated(argparse.Action):
-    """Appends, except that the first use replaces what the variable gave."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        before = getattr(namespace, self.dest)
-        setattr(namespace, self.dest, [values] if before is self.default else [*before, values])
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(f"ASCUA_{name.upper()}", "")
-
-
-def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= (most or int(text)):
-            limits = f"from {least} to {most}" if most else f"of at least {least}"
-            raise argparse.ArgumentTypeError(f"must be a whole number {limits}, not {text!r}")
-        return int(text)
-
-    return read

@@ -1,24 +1,21 @@
 """The life of a server: listen, load, serve, drain."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import shlex
 import signal
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import hypercorn.asyncio
-from hypercorn.config import Config
 
 from ..checkpoints.folder import find_model
 from .api.app import create_app
 from .api.gate import Keys
-from .api.respond import SEND_SECONDS
+from .api.listening import http_config, listen, url_of
 from .api.service import Loaded, Service
 from .chat.prompts import Prompter
 from .engine.options import Options
@@ -26,7 +23,6 @@ from .engine.process import EngineProcess
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 2048
 DRAIN_SECONDS = 120.0
 GOODBYE_SECONDS = 3.0  # for the last bytes of each response
 
@@ -44,8 +40,8 @@ class ServerOptions:
 async def serve(model: str, options: Options, server: ServerOptions) -> None:
     """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
     keys = Keys(server.api_key)
-    listener = _listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
-    url = _url(listener)
+    listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
+    url = url_of(listener)
     service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -77,28 +73,6 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
         await asyncio.wait([http], timeout=GOODBYE_SECONDS)
 
 
-def http_config(listener: socket.socket) -> Config:
-    """Takes over the listener."""
-    config = Config()
-    config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
-    config.keep_alive_timeout = 620  # longer than load balancers keep an idle connection
-    config.loglevel, config.include_server_header = "WARNING", False
-    return config
-
-
-def _listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not beyond_loopback and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ValueError(f"--host {host} lets other machines in: give an --api-key, or --allow-no-key")
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise ValueError(f"cannot listen at {host}, port {port}: {error.strerror}") from error
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a connection whose client has stopped reading
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SEND_SECONDS * 1000))
-    return listener
-
-
 async def _drain(service: Service, signals: asyncio.Queue[None]) -> None:
     await signals.get()
     service.is_draining = True
@@ -122,12 +96,6 @@ async def _in_background[T](function: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or host
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _curl_line(url: str, has_template: bool, needs_key: bool) -> str:

@@ -1,0 +1,38 @@
+"""The port that a server or a router listens at."""
+
+import ipaddress
+import socket
+
+from hypercorn.config import Config
+
+from .respond import SEND_SECONDS
+
+BACKLOG = 2048
+
+
+def http_config(listener: socket.socket) -> Config:
+    """Takes over the listener."""
+    config = Config()
+    config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
+    config.keep_alive_timeout = 620  # longer than load balancers keep an idle connection
+    config.loglevel, config.include_server_header = "WARNING", False
+    return config
+
+
+def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not beyond_loopback and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ValueError(f"--host {host} lets other machines in: give an --api-key, or --allow-no-key")
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise ValueError(f"cannot listen at {host}, port {port}: {error.strerror}") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a connection whose client has stopped reading
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SEND_SECONDS * 1000))
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or host
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
