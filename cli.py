@@ -30,13 +30,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     serve = Command(commands, "serve", "serve a model over HTTP", _serve)
-    serve.add("host", str, "127.0.0.1", "the address to listen at")
-    serve.add("port", whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
+    _add_listening_flags(serve)
     serve.add_list("served_name", "another name for the model", "--served-model-name")
-    serve.add_list("api_key", "a bearer key, as KEY or ACCOUNT:KEY")
-    serve.add_switch("allow_no_key", "listen beyond loopback without a key")
     serve.add("max_waiting", whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
     _add_engine_flags(serve)
+
+    router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
+    _add_listening_flags(router)
+    router.add_list("replica", "a replica's URL; dns+http://NAME:PORT is every address that NAME has")
 
     chat = Command(commands, "chat", "talk to a model in the terminal", _chat)
     chat.add("system", str, None, "a system message")
@@ -49,6 +50,13 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     convert.parser.add_argument("destination", type=Path, help="a new or empty folder")
     _add_weight_flags(convert)
     return parser.parse_args(words)
+
+
+def _add_listening_flags(command: Command) -> None:
+    command.add("host", str, "127.0.0.1", "the address to listen at")
+    command.add("port", whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
+    command.add_list("api_key", "a bearer key, as KEY or ACCOUNT:KEY")
+    command.add_switch("allow_no_key", "listen beyond loopback without a key")
 
 
 def _add_weight_flags(command: Command) -> None:
@@ -84,6 +92,12 @@ def _serve(arguments: argparse.Namespace, options: Options) -> None:
     asyncio.run(serve(arguments.model, options, ServerOptions(**fields_of(ServerOptions, arguments))))
     sys.stdout.flush()
     os._exit(0)  # an ordinary exit would wait for the threads of an unfinished download
+
+
+def _route(arguments: argparse.Namespace, options: Options) -> None:
+    from .server.router.serve import RouterOptions, route
+
+    asyncio.run(route(RouterOptions(**fields_of(RouterOptions, arguments))))
 
 
 def _chat(arguments: argparse.Namespace, options: Options) -> None:

@@ -1,0 +1,1 @@
+"""`ascua router`: one address in front of many replicas."""
