@@ -1,0 +1,32 @@
+"""The router's Prometheus metrics. Tokens and latencies are the replicas' to report."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from .pool import Pool
+from .replica import Outcome
+
+
+@dataclass
+class Metrics:
+    pool: Pool
+
+    def collect(self) -> Iterator[Metric]:
+        replicas, ready = self.pool.replicas.values(), self.pool.ready
+        for name, meaning, read in [
+            ("replica_ready", "Whether it takes new requests", lambda replica: replica in ready),
+            ("replica_load", "The load that placement goes by", lambda replica: replica.load),
+            ("open_requests", "Requests that this router has there", lambda replica: replica.open_requests),
+        ]:
+            gauge = GaugeMetricFamily(f"ascua:router_{name}", meaning, labels=["replica"])
+            for replica in replicas:
+                gauge.add_metric([replica.address], read(replica))
+            yield gauge
+        attempts = CounterMetricFamily("ascua:router_attempts", "Requests sent there", labels=["replica", "outcome"])
+        for replica in replicas:
+            for outcome in get_args(Outcome):
+                attempts.add_metric([replica.address, outcome], replica.outcomes[outcome])
+        yield attempts

@@ -1,0 +1,48 @@
+"""A set of like replicas, kept up to date."""
+
+import asyncio
+import logging
+
+import aiohttp
+
+from .replica import Replica
+from .sources import Source
+
+log = logging.getLogger(__name__)
+
+PROBE_EVERY_SECONDS = 1.0
+LOOK_UP_EVERY_SECONDS = 5.0
+
+
+class Pool:
+    def __init__(self, sources: list[Source], http: aiohttp.ClientSession) -> None:
+        self.replicas: dict[str, Replica] = {}  # by address. One that has left its name stays until it is idle.
+        self._sources, self._http = sources, http
+
+    @property
+    def ready(self) -> list[Replica]:
+        listed = self._listed()
+        return [replica for replica in self.replicas.values() if replica.is_ready and replica.address in listed]
+
+    async def follow(self, known: asyncio.Event) -> None:
+        """Sets `known` once every replica that was there at the start has been probed."""
+        async with asyncio.TaskGroup() as watchers:
+            while True:
+                await asyncio.gather(*(source.refresh() for source in self._sources))
+                new = [Replica(address) for address in sorted(self._listed() - self.replicas.keys())]
+                await asyncio.gather(*(replica.probe(self._http) for replica in new))
+                for replica in new:
+                    self.replicas[replica.address] = replica
+                    watchers.create_task(self._watch(replica))
+                known.set()
+                await asyncio.sleep(LOOK_UP_EVERY_SECONDS)
+
+    async def _watch(self, replica: Replica) -> None:
+        while replica.address in self._listed() or replica.open_requests:
+            await asyncio.sleep(PROBE_EVERY_SECONDS)
+            await replica.probe(self._http)
+        del self.replicas[replica.address]
+        log.info("Replica %s has left", replica.address)
+
+    def _listed(self) -> set[str]:
+        return set().union(*(source.addresses for source in self._sources))

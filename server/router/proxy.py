@@ -1,0 +1,96 @@
+"""Takes a request to one replica after another, until one begins to answer."""
+
+import logging
+
+import aiohttp
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from ..api.errors import ApiError
+from .affinity import affinity_of
+from .downstream import Client, CutOff, serving
+from .events import error_event
+from .placement import choose
+from .pool import Pool
+from .replica import Outcome, Replica
+from .upstream import Lost, NotReached, Reply, ask
+
+log = logging.getLogger(__name__)
+
+MAX_FAILURES = 3  # the request itself may be what kills them
+
+
+class Proxy:
+    def __init__(self, pool: Pool, http: aiohttp.ClientSession) -> None:
+        self.pool, self._http = pool, http
+        self.open_requests = 0
+        self.is_draining = False
+        self._has_stopped = False
+
+    def refusal(self) -> ApiError | None:
+        if self.is_draining:
+            return ApiError(503, "The router is shutting down.")
+        return None if self.pool.ready else ApiError(503, "No replica is ready.")
+
+    def stop(self) -> None:
+        """Gives every open request an error."""
+        self.is_draining = self._has_stopped = True
+        for replica in self.pool.replicas.values():
+            replica.abandon()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.open_requests += 1
+        try:
+            async with serving(receive, send) as client:
+                await self._forward(scope, client)
+        finally:
+            self.open_requests -= 1
+
+    async def _forward(self, scope: Scope, client: Client) -> None:
+        affinity = await affinity_of(Headers(scope=scope), scope["body"])
+        tried: dict[Replica, Outcome] = {}
+        refused: Reply | None = None
+        while [*tried.values()].count("failed") < MAX_FAILURES and not self._has_stopped:
+            replica = choose([replica for replica in self.pool.ready if replica not in tried], affinity)
+            if replica is None:
+                break
+            tried[replica], reply = await self._try(replica, scope, client)
+            if tried[replica] in ("answered", "cut_short"):
+                return
+            refused = reply or refused
+        if refused:  # a replica's own words say more than ours
+            await client.begin(refused.status, refused.headers, refused.opening)
+        else:
+            response = self._error("no replica could answer it").response(scope["path"])
+            await client.begin(response.status_code, response.raw_headers, bytes(response.body))
+
+    async def _try(self, replica: Replica, scope: Scope, client: Client) -> tuple[Outcome, Reply | None]:
+        """The outcome, with the replica's reply if that was a refusal."""
+        outcome: Outcome = "client_left"
+        begun: Reply | None = None
+        try:
+            async with ask(self._http, replica, scope) as reply:
+                if reply.is_refusal:
+                    outcome = "busy" if reply.status == 429 else "failed"
+                    return outcome, reply
+                begun = reply
+                await client.begin(reply.status, reply.headers, reply.opening)
+                while chunk := await reply.read():
+                    await client.write(chunk)
+                outcome = "answered"
+        except NotReached:
+            outcome = "unreachable"
+        except Lost as error:
+            outcome = "cut_short" if begun else "failed"
+            # Not the error's own text: it may hold the URL, which is the user's.
+            log.warning("Lost a request on replica %s: %s", replica.address, type(error).__name__)
+            if begun and not begun.is_events:
+                raise CutOff from error
+            if begun:
+                await client.write(error_event(scope["path"], self._error("its replica was lost")))
+        finally:
+            replica.outcomes[outcome] += 1
+        return outcome, None
+
+    def _error(self, reason: str) -> ApiError:
+        return ApiError(503, f"The request was cut short: {'the router shut down' if self._has_stopped else reason}.")

@@ -1,0 +1,89 @@
+"""What the router knows of one replica."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Literal
+
+import aiohttp
+
+log = logging.getLogger(__name__)
+
+PROBE_SECONDS = 5.0
+FROZEN_SECONDS = 30.0  # a replica that sends nothing for this long, not even to a probe, will not finish its requests
+# Prometheus's own parser would go through every histogram, of every replica, every second.
+GAUGE = re.compile(rb"^vllm:num_requests_(running|waiting)(?:\{.*\})? (\d+)", re.MULTILINE)
+
+Outcome = Literal["answered", "busy", "unreachable", "failed", "cut_short", "client_left"]
+
+
+class Replica:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.state = "unknown"
+        self.heard = time.monotonic()  # when it last sent anything
+        self.outcomes: Counter[Outcome] = Counter()
+        self._visits: set[asyncio.Timeout] = set()
+        self._extra_load = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "ready"
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._visits)
+
+    @property
+    def load(self) -> int:
+        """Our own requests as of now, and the rest as of the last probe. One that waits counts twice."""
+        return self.open_requests + self._extra_load
+
+    @contextlib.asynccontextmanager
+    async def visit(self) -> AsyncIterator[None]:
+        """Holds one request. Raises TimeoutError if the replica is abandoned meanwhile."""
+        async with asyncio.timeout(None) as deadline:
+            self._visits.add(deadline)
+            try:
+                yield
+            finally:
+                self._visits.remove(deadline)
+
+    def abandon(self) -> None:
+        for deadline in self._visits:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def probe(self, http: aiohttp.ClientSession) -> None:
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                state = await self._ask(http)
+        except (aiohttp.ClientError, OSError) as error:
+            state = "silent" if isinstance(error, TimeoutError) else "unreachable"
+            # Silence on one request proves nothing: a whole reply or a long prefill may take an hour.
+            if time.monotonic() > self.heard + FROZEN_SECONDS:
+                self.abandon()
+        if state != self.state:
+            log.log(logging.INFO if state == "ready" else logging.WARNING, "Replica %s is %s", self.address, state)
+        self.state = state
+
+    async def _ask(self, http: aiohttp.ClientSession) -> str:
+        status, _ = await self._get(http, "/ready")
+        if status != 200:
+            return "not ready"
+        ours, counts = self.open_requests, Counter[bytes]()
+        _, metrics = await self._get(http, "/metrics")
+        for name, value in GAUGE.findall(metrics):
+            counts[name] += int(value)
+        others = counts.total() - max(ours, self.open_requests)
+        self._extra_load = max(others, 0) + counts[b"waiting"]
+        return "ready"
+
+    async def _get(self, http: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
+        async with http.get(f"http://{self.address}{path}", allow_redirects=False) as response:
+            self.heard = time.monotonic()
+            return response.status, await response.read()
