@@ -2,23 +2,33 @@
 
 import argparse
 import asyncio
-import dataclasses
+import json
 import os
 import shlex
 import sys
 from pathlib import Path
 
-from .flags import Command, fields_of, whole_number
-from .server.engine.options import DEFAULT_MODEL, Options
+from .flags import (
+    Command,
+    add_cluster_flags,
+    add_engine_flags,
+    add_weight_flags,
+    fields_of,
+    numbers,
+    options_of,
+    whole_number,
+)
 from .server.engine.process import EngineDied
 from .server.logs import progress_bar, show_logs
+
+SWEPT = ("mesh", "weights", "dense_weights", "kv_dtype")
 
 
 def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
     show_logs()
     try:
-        arguments.run(arguments, Options(**fields_of(Options, arguments)))
+        arguments.run(arguments)
     except (ValueError, OSError, EngineDied) as error:
         sys.exit(f"ascua: {error}")
     except KeyboardInterrupt:
@@ -33,7 +43,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     _add_listening_flags(serve)
     serve.add_list("served_name", "another name for the model", "--served-model-name")
     serve.add("max_waiting", whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
-    _add_engine_flags(serve)
+    serve.add("queue_timeout", float, 600, "seconds that a request may wait for its first step")
+    add_engine_flags(serve)
+    add_cluster_flags(serve)
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
     _add_listening_flags(router)
@@ -43,13 +55,40 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     chat.add("system", str, None, "a system message")
     chat.add("temperature", float, 0.7, "the sampling temperature")
     chat.add("max_tokens", whole_number(1), None, "the longest reply")
-    _add_engine_flags(chat)
+    add_engine_flags(chat)
 
     convert = Command(commands, "convert", "write a checkpoint in another precision, for serve to load", _convert)
     convert.parser.add_argument("source", help="a Hugging Face name or a folder")
     convert.parser.add_argument("destination", type=Path, help="a new or empty folder")
-    _add_weight_flags(convert)
+    add_weight_flags(convert)
+
+    _add_plan_flags(Command(commands, "plan", "say whether a model fits on some GPUs, and how to shard it", _plan))
+    _add_sweep_flags(Command(commands, "sweep", "time real steps over meshes, precisions and batch sizes", _sweep))
     return parser.parse_args(words)
+
+
+def _add_plan_flags(plan: Command) -> None:
+    plan.add("gpu", str.lower, "h200", "the kind of GPU", choices=("h100", "h200", "b200"))
+    plan.add("gpus", whole_number(1), None, "how many (what --mesh needs, or else one host's)")
+    plan.add("gpus_per_host", whole_number(1), 8, "those that NVLink joins")
+    plan.add("input_tokens", whole_number(1), 7168, "a typical request's uncached prompt, for the estimates")
+    plan.add("output_tokens", whole_number(1), 1024, "and its reply")
+    plan.add_switch("compile", "compile the step for these GPUs, and report its memory and collectives")
+    plan.add_switch("json", "print JSON")
+    plan.omitted = ["cpu_devices"]
+    add_engine_flags(plan)
+
+
+def _add_sweep_flags(sweep: Command) -> None:
+    sweep.add("batch", numbers(whole_number(1)), "1,8", "the numbers of requests to run together")
+    sweep.add("skew", numbers(float), "0", "how strongly routing favours the first experts; 0 is the model's own")
+    sweep.add("context", whole_number(1), 128, "the tokens in each prompt")
+    sweep.add("steps", whole_number(1), 16, "the decode steps to time")
+    sweep.add("out", Path, "sweep", "the folder for the JSON, the plot and any traces")
+    sweep.add_switch("trace", "record a profiler trace of each row")
+    sweep.omitted, sweep.repeated = ["max_running", "max_context", "dp", "tp", "ep"], SWEPT
+    add_engine_flags(sweep)
+    add_cluster_flags(sweep)
 
 
 def _add_listening_flags(command: Command) -> None:
@@ -59,34 +98,14 @@ def _add_listening_flags(command: Command) -> None:
     command.add_switch("allow_no_key", "listen beyond loopback without a key")
 
 
-def _add_weight_flags(command: Command) -> None:
-    command.add_choice("weights", "the routed experts, or a dense model's MLPs; auto is as stored")
-    command.add_choice("dense_weights", "the other large matrices; auto is as stored")
-
-
-def _add_engine_flags(command: Command) -> None:
-    model = os.environ.get("ASCUA_MODEL") or DEFAULT_MODEL
-    command.parser.add_argument("model", nargs="?", default=model, help=f"a Hugging Face name or a folder ({model})")
-
-    _add_weight_flags(command)
-    command.add_choice("kv_dtype", "the KV cache; auto follows --dtype", "--kv-cache-dtype")
-    command.add_choice("dtype", "activations; float32 is for parity checks")
-    command.add_choice("kernels", "auto is the fastest that work here; interpret runs the Pallas kernels on a CPU")
-    share = "the share of the device's memory to use (GPU: 0.9; CPU: the model and a 1 GiB pool)"
-    command.add("memory_fraction", float, None, share, "--gpu-memory-utilization", "--mem-fraction-static")
-    command.add("kv_tokens", int, None, "the size of the KV pool (what memory allows)", "--max-total-tokens")
-    context = "the most tokens in a prompt and its reply (what model and pool allow)"
-    command.add("max_context", int, None, context, "--max-model-len", "--context-length")
-    running = "requests in a batch (GPU: 256; CPU: 64)"
-    command.add("max_running", int, None, running, "--max-num-seqs", "--max-running-requests")
-    step = "tokens in a step; longer prompts take several (GPU: 8192; CPU: 256)"
-    command.add("max_step_tokens", int, None, step, "--max-num-batched-tokens", "--chunked-prefill-size")
-    command.add("layers", int, None, "run only the first few layers, for experiments")
-    command.add_switch("random_weights", "read no weights, for experiments; MODEL may then be a bare config.json")
-
-
 # Each command imports only what it needs: the HTTP process never loads JAX.
-def _serve(arguments: argparse.Namespace, options: Options) -> None:
+def _serve(arguments: argparse.Namespace) -> None:
+    options = options_of(arguments)
+    if options.host_index:
+        from .server.engine.follower import follow
+
+        follow(arguments.model, options)
+
     from .server.serve import ServerOptions, serve
 
     asyncio.run(serve(arguments.model, options, ServerOptions(**fields_of(ServerOptions, arguments))))
@@ -94,27 +113,46 @@ def _serve(arguments: argparse.Namespace, options: Options) -> None:
     os._exit(0)  # an ordinary exit would wait for the threads of an unfinished download
 
 
-def _route(arguments: argparse.Namespace, options: Options) -> None:
+def _route(arguments: argparse.Namespace) -> None:
     from .server.router.serve import RouterOptions, route
 
     asyncio.run(route(RouterOptions(**fields_of(RouterOptions, arguments))))
 
 
-def _chat(arguments: argparse.Namespace, options: Options) -> None:
+def _chat(arguments: argparse.Namespace) -> None:
     from .server.local import Engine
     from .server.terminal import chat
 
-    engine = Engine(arguments.model, **dataclasses.asdict(options))
+    engine = Engine(arguments.model, **vars(options_of(arguments)))
     chat(engine, arguments.system, temperature=arguments.temperature, max_tokens=arguments.max_tokens)
 
 
-def _convert(arguments: argparse.Namespace, options: Options) -> None:
+def _convert(arguments: argparse.Namespace) -> None:
     from .checkpoints.convert import check_destination, convert
-    from .checkpoints.folder import find_model
-    from .server.engine.startup import wanted_storages
+    from .checkpoints.folder import fetch_weights, find_model
 
+    storages = options_of(arguments).storages
     check_destination(arguments.destination)  # before a download
     source = find_model(arguments.source)
+    fetch_weights(arguments.source, source)
     with progress_bar("Converting") as advance:
-        convert(source, arguments.destination, wanted_storages(options), advance)
+        convert(source, arguments.destination, storages, advance)
     print(f"Done. Serve it with: ascua serve {shlex.quote(str(arguments.destination))}")
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a server may be using the GPUs
+
+    from .bench.plan import Question, plan
+    from .bench.plan_text import print_plan
+
+    answer = plan(arguments.model, options_of(arguments), Question(**fields_of(Question, arguments)))
+    print(json.dumps(answer, indent=1)) if arguments.json else print_plan(answer)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from .bench.sweep import Grid, sweep
+
+    grid = Grid({name: vars(arguments).pop(name) for name in SWEPT}, **fields_of(Grid, arguments))
+    if not sweep(arguments.model, options_of(arguments), grid):
+        sys.exit("ascua: some meshes' log-probabilities differ from the first's")

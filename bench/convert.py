@@ -23,26 +23,9 @@ from safetensors.numpy import save_file
 from ..checkpoints.random import random_checkpoint
 from ..checkpoints.stored import layer_of
 from ..model.families import parse_config
+from .known import GLM_5_2
 
-GLM_5_2 = {
-    "model_type": "glm_moe_dsa",
-    "vocab_size": 1024,
-    "hidden_size": 6144,
-    "intermediate_size": 12288,
-    "moe_intermediate_size": 2048,
-    "first_k_dense_replace": 0,
-    "num_experts_per_tok": 1,
-    "n_shared_experts": 1,
-    "num_attention_heads": 64,
-    "q_lora_rank": 2048,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 256,
-    "index_n_heads": 32,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-}
+NARROWED = GLM_5_2 | {"vocab_size": 1024, "first_k_dense_replace": 0, "num_experts_per_tok": 1, "index_topk_freq": 1}
 
 
 def main() -> None:
@@ -52,7 +35,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source, destination = Path(scratch), Path(scratch, "int4")
-        write_source(source, GLM_5_2 | {"num_hidden_layers": arguments.layers, "n_routed_experts": arguments.experts})
+        write_source(source, NARROWED | {"num_hidden_layers": arguments.layers, "n_routed_experts": arguments.experts})
         sizes, started = [path.stat().st_size for path in source.glob("*.safetensors")], time.monotonic()
         peak = peak_bytes([sys.executable, "-P", "-m", "ascua", "convert", source, destination, "--weights", "int4"])
         seconds = time.monotonic() - started
@@ -61,11 +44,11 @@ def main() -> None:
 
 
 def write_source(folder: Path, config: dict) -> None:
-    checkpoint, weight_map = random_checkpoint(parse_config(config), {"experts": "fp8", "dense": "fp8"}), {}
+    checkpoint, weight_map = random_checkpoint(parse_config(config), "fp8", {"experts": "fp8", "dense": "fp8"}), {}
     for layer, names in itertools.groupby(sorted(checkpoint, key=layer_of), layer_of):
         tensors = {}
         for name in names:
-            values = tensors[name] = np.asarray(checkpoint[name].read().values)[0, 0]
+            values = tensors[name] = np.asarray(checkpoint[name].read_all().values)[0, 0]
             if checkpoint[name].storage == "fp8":
                 tensors[name] = values.view(ml_dtypes.float8_e4m3fn)
                 tensors[f"{name}_scale_inv"] = np.ones([math.ceil(size / 128) for size in values.shape], np.float32)

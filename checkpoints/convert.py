@@ -18,7 +18,7 @@ from ..model.decoder import Decoder
 from ..model.parameters import Role
 from .folder import MANIFEST, SHARD_INDEX, SMALL_FILES, UNFINISHED, read_config, read_json
 from .opening import open_checkpoint
-from .orbax import write_checkpoint
+from .orbax import group_into_parts, write_checkpoint
 from .quantise import requantise
 from .stored import Checkpoint, Stored, expected_tensors
 
@@ -38,18 +38,19 @@ def convert(source: Path, destination: Path, wanted: Mapping[Role, Storage], adv
     checkpoint = open_checkpoint(source, config)
     total = sum(math.prod(stored.shape) for stored in checkpoint.values())
 
-    def read(stored: Stored, storage: Storage) -> Weights:
+    def read(stored: Stored, storage: Storage, *window: range) -> Weights:
         advance(math.prod(stored.shape) / total)
-        return stored.read() if storage == stored.storage else _requantise(stored.read(), storage)
+        return stored.read(*window) if storage == stored.storage else _requantise(stored.read(*window), storage)
 
     converted: Checkpoint = {}
     for name, _, role in expected_tensors(Decoder(config)):
         stored, storage = checkpoint[name], wanted.get(role, checkpoint[name].storage)
         converted[name] = dataclasses.replace(stored, storage=storage, read=functools.partial(read, stored, storage))
 
+    parts = group_into_parts(converted)
     with _unfinished(destination):
         _copy_small_files(source, destination)
-        write_checkpoint(destination, converted)
+        write_checkpoint(destination, parts)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,13 @@ SHARD_INDEX = "model.safetensors.index.json"
 MANIFEST, UNFINISHED = "ascua.json", "UNFINISHED"  # of a converted checkpoint
 
 
-def find_model(model: str, *, with_weights: bool = True) -> Path:
-    """A local folder or config file as it is, or the Hugging Face cache's copy of a repository."""
+def find_model(model: str, *, may_be_config: bool = False) -> Path:
+    """A local folder or config file as it is, or the Hugging Face cache's copy of a repository's small files."""
     path = Path(model).expanduser()
     if (path / UNFINISHED).exists():
         raise ValueError(f"{model} is a conversion that has not finished; run `ascua convert` again")
+    if path.is_file() and not may_be_config:
+        raise ValueError(f"{model} is a config alone; give its folder, or --random-weights")
     if path.exists():
         return path
     if model.startswith(("/", ".", "~")):
@@ -28,7 +30,15 @@ def find_model(model: str, *, with_weights: bool = True) -> Path:
     folder = download(model, SMALL_FILES)
     read_config(folder)  # an unsupported model is refused before its weights are fetched
     read_quantisation(folder)
-    return download(model, shard_names(folder), revision=folder.name) if with_weights else folder
+    return folder
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    """Completes the folder that `find_model` gave."""
+    if folder != Path(model).expanduser():
+        from .hub import download
+
+        download(model, shard_names(folder), revision=folder.name)
 
 
 def shard_names(folder: Path) -> list[str]:

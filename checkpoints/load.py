@@ -3,119 +3,130 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 
 from ..kernels import reference
 from ..kernels.backend import Kernels
 from ..kernels.weights import Storage, Weights
-from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.parameters import Linear, Role, Source, Table
+from ..model.parameters import Linear, Source, Table
+from ..sharding.devices import Devices
 from .quantise import requantise
-from .stored import Checkpoint, holders, layer_of
+from .shares import names_of, padding, read_window, window_of
+from .stored import Checkpoint, Stored, holders, layer_of
 
 MOST_AHEAD = 8  # matrices read, but not yet written
 
 
-def describe_decoder(
-    checkpoint: Checkpoint, config: Config, wanted: Mapping[Role, Storage], dtype: DTypeLike, kv_dtype: DTypeLike
-) -> Decoder:
-    """A decoder that holds only shapes, laid out for the reference kernels. Roles not in `wanted` stay as stored."""
-    formats: list[set[tuple[str, Storage]]] = [set() for _ in config.layers]
-    for name, stored in checkpoint.items():
-        if layer_of(name) >= 0:
-            formats[layer_of(name)].add((name.split(".", 3)[3], stored.storage))
-    decoder = Decoder(config, dtype, kv_dtype, list(map(frozenset, formats)))
-    for holder in holders(decoder):
-        storage = wanted.get(holder.source.role) or _as_stored(checkpoint, holder.source, dtype)
-        if isinstance(holder, Linear):
-            holder.store_as(storage, reference.kernels())
-        elif holder is decoder.embedding:  # the other tables are small, and stay in float32
-            holder.values.set_value(holder.values.get_value().update(dtype=jnp.dtype(storage)))
-    return decoder
+class _Matrix(NamedTuple):
+    """What a device makes of the windows that it is sent."""
+
+    shape: tuple[int, int]
+    storage: Storage
+    is_cut: bool  # along its columns
+    to_groups: Callable[[jax.Array], jax.Array] | None
+    arrange: Callable[[Weights], Weights]
 
 
-def fill_decoder(decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels, advance: Callable[[float], None]) -> None:
-    """Reads a layer at a time. `advance` gets the share of the whole that each step loaded."""
+def fill_decoder(
+    decoder: Decoder, checkpoint: Checkpoint, kernels: Kernels, devices: Devices, advance: Callable[[float], None]
+) -> None:
+    """Reads this host's shares, a layer at a time. `advance` gets the part of the whole that each step loaded."""
     work = [(holder, layer) for holder in holders(decoder) for layer in range(len(holder.source.stack.prefixes))]
     total = sum(_size(holder.source) for holder, _ in work)
-    ahead: deque[jax.Array] = deque()
-    for holder, layer in sorted(work, key=lambda item: layer_of(item[0].source.stack.prefixes[item[1]])):
-        source, param = holder.source, holder.weights if isinstance(holder, Linear) else holder.values
-        stack = param.get_value() if layer else jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), param.get_value())
-        for expert in range(source.experts):
-            parts = [checkpoint[name].read() for name in source.names(layer, expert)]
-            if isinstance(holder, Table):
-                stack, written = _insert_table(stack, parts, layer)
-            else:
-                arrange = reference.for_storage(kernels, holder.storage).arrange
-                how = holder.shape[2:], holder.storage, source.to_groups, arrange
-                stack, written = _insert_matrix(stack, parts, layer, expert, *how)
-            ahead.append(written)
-            if len(ahead) > MOST_AHEAD:
-                ahead.popleft().block_until_ready()
-        param.set_value(stack)
-        advance(_size(source) / total)
-    jax.block_until_ready(list(ahead))
+    here, ahead = Devices(list(devices.local.values())), deque[jax.Array]()  # so that hosts need not keep in step
+    with ThreadPoolExecutor(len(here.all)) as threads:
+        reader = _Reader(checkpoint, devices.local, here, threads.map if len(here.all) > 1 else map)
+        for holder, layer in sorted(work, key=lambda item: layer_of(item[0].source.stack.prefixes[item[1]])):
+            source, param, matrix = holder.source, _param(holder), _matrix(holder, kernels)
+            stack = param.get_value() if layer else here.zeros(param.get_value())
+            for group in range(source.experts.share):
+                parts, skip = reader.read(source, layer, group, matrix.storage if matrix else "float32")
+                stack, written = _inserter(tuple(here.all), matrix)(stack, parts, skip, layer, group)
+                ahead.append(written)
+                if len(ahead) > MOST_AHEAD:
+                    ahead.popleft().block_until_ready()
+            param.set_value(stack)
+            advance(_size(source) / total)
+    for param in map(_param, holders(decoder)):
+        param.set_value(jax.block_until_ready(jax.tree.map(devices.adopt, param.get_value())))
 
 
-def _as_stored(checkpoint: Checkpoint, source: Source, dtype: DTypeLike) -> Storage:
-    names = [name for expert in range(source.experts) for name in source.names(0, expert)]
-    storages: dict[Storage, str] = {checkpoint[name].storage: name for name in names}
-    if set(storages) == {"bfloat16"}:
-        return "bfloat16"
-    if source.role == "exact" or set(storages) <= {"bfloat16", "float32"}:
-        return "float32" if dtype == jnp.float32 else "bfloat16"
-    if len(storages) > 1:
-        found = " and ".join(f"{name} is {storage}" for storage, name in storages.items())
-        flag = "--weights" if source.role == "experts" else "--dense-weights"
-        raise ValueError(f"{checkpoint[names[0]].origin}: {found}, but they need one format; choose it with {flag}")
-    return next(iter(storages))
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, local: dict[int, Any], here: Devices, each: Callable) -> None:
+        self._checkpoint, self._local, self._here, self._each = checkpoint, local, here, each
+
+    def read(self, source: Source, layer: int, group: int, storage: Storage) -> tuple[list[Weights], np.ndarray]:
+        """Every device's window of each part, on the devices, and the columns that each is to skip."""
+        tensors = [[self._checkpoint[name] for name in names_of(source, layer, group, n)] for n in self._local]
+        parts, skips = [], []
+        for (_, cuts), stored in zip(source.parts, zip(*tensors, strict=True), strict=True):
+            storages: set[Storage] = {each.storage for each in stored}
+            windows, skips = zip(
+                *(window_of(cuts, number, storages | {storage}) for number in self._local), strict=True
+            )
+            # Devices run one program, so experts that were stored in different formats are converted beforehand.
+            read = functools.partial(_read_as, storage if len(storages) > 1 else None)
+            distinct = list(dict.fromkeys(zip(stored, windows, strict=True)))
+            found = dict(zip(distinct, self._each(read, *zip(*distinct, strict=True)), strict=True))
+            shares = map(found.get, zip(stored, windows, strict=True))
+            parts.append(jax.tree.map(lambda *arrays: self._here.upload(arrays), *shares))
+        return parts, np.array(skips, np.int32)
+
+
+def _read_as(storage: Storage | None, stored: Stored, window: tuple[range, ...]) -> Weights:
+    weights = read_window(stored, window)
+    return jax.jit(requantise, static_argnums=1)(weights, storage) if storage else weights
+
+
+def _param(holder: Linear | Table) -> Any:
+    return holder.weights if isinstance(holder, Linear) else holder.values
+
+
+def _matrix(holder: Linear | Table, kernels: Kernels) -> _Matrix | None:
+    if isinstance(holder, Table):
+        return None
+    arrange, is_cut = reference.for_storage(kernels, holder.storage).arrange, bool(holder.columns.split.axes)
+    return _Matrix(holder.shape[2:], holder.storage, is_cut, holder.source.to_groups, arrange)
 
 
 def _size(source: Source) -> int:
-    return source.experts * sum(math.prod(shape) for _, shape in source.parts)
+    return source.experts.share * sum(math.prod(cut.share for cut in cuts) for _, cuts in source.parts)
 
 
-# These two also give a scalar to wait on, since the stack itself is donated to the next call.
-@functools.partial(jax.jit, donate_argnums=0)
-def _insert_table(stack: jax.Array, parts: list[Weights], layer: int) -> tuple[jax.Array, jax.Array]:
-    rows = jnp.concatenate([part.dequantise(0, 0).astype(stack.dtype) for part in parts])
-    return stack.at[layer].set(rows), jnp.asarray(layer) + 1
+@functools.lru_cache(256)
+def _inserter(devices: tuple[Any, ...], matrix: _Matrix | None) -> Callable[..., tuple[Any, jax.Array]]:
+    def insert(stack: Any, parts: list[Weights], skip: jax.Array, layer: int, group: int) -> tuple[Any, jax.Array]:
+        """Also gives something small to wait on, since the stack itself is donated to the next call."""
+        if matrix is None:
+            rows = jnp.concatenate([part.dequantise(0, 0).astype(stack.dtype) for part in parts])
+            return stack.at[layer].set(rows), skip + 1
+
+        def write(whole: jax.Array, part: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice(whole, part, (layer, group, *[0] * (part.ndim - 2)))
+
+        return jax.tree.map(write, stack, _convert(parts, skip[0], matrix)), skip + 1
+
+    return Devices(devices).jit(insert, donated=1, uploaded=[False, False, False, True, True])
 
 
-@functools.partial(jax.jit, donate_argnums=0, static_argnums=(4, 5, 6, 7))
-def _insert_matrix(
-    stack: Weights,
-    parts: list[Weights],
-    layer: int,
-    group: int,
-    shape: tuple[int, int],
-    storage: Storage,
-    to_groups: Callable[[jax.Array], jax.Array] | None,
-    arrange: Callable[[Weights], Weights],
-) -> tuple[Weights, jax.Array]:
-    if to_groups:
-        piece = Weights(to_groups(parts[0].dequantise(0, 0))[None].astype(storage), None, "plain")
+def _convert(parts: list[Weights], skip: jax.Array, matrix: _Matrix) -> Weights:
+    if matrix.to_groups:
+        piece = Weights(matrix.to_groups(parts[0].dequantise(0, 0))[None].astype(matrix.storage), None, "plain")
     else:
-        piece = jax.tree.map_with_path(_join, *(requantise(part, storage) for part in parts))
-    piece = jax.tree.map(_pad, piece, Weights.abstract((1, piece.values.shape[1], *shape), storage))
-
-    def insert(whole: jax.Array, part: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice(whole, part, (layer, group, *[0] * (part.ndim - 2)))
-
-    return jax.tree.map(insert, stack, arrange(piece)), jnp.asarray(layer) + 1
+        piece = jax.tree.map_with_path(_join, *(requantise(part, matrix.storage) for part in parts))
+    # A share's padding may so get its neighbour's columns, which meet only zeros in the rows.
+    piece = piece.columns(skip, matrix.shape[1]) if matrix.is_cut else piece
+    full = Weights.abstract((1, piece.values.shape[1], *matrix.shape), matrix.storage)
+    return matrix.arrange(jax.tree.map(lambda array, like: jnp.pad(array, padding(array, like)), piece, full))
 
 
 def _join(path: Any, *arrays: jax.Array) -> jax.Array:
     """One leaf of several matrices, joined along N."""
     return jnp.concatenate(arrays, axis=2 if path[0].name == "values" else 3)
-
-
-def _pad(array: jax.Array, like: jax.Array) -> jax.Array:
-    return jnp.pad(array, [(0, wanted - size) for size, wanted in zip(array.shape, like.shape, strict=True)])

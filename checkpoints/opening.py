@@ -8,6 +8,7 @@ from pathlib import Path
 from ..model.config import Config
 from ..model.decoder import Decoder
 from .folder import MANIFEST, read_quantisation
+from .orbax import open_converted
 from .published import open_published
 from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors, layer_of
 
@@ -22,11 +23,7 @@ NOT_NEEDED = {
 
 def open_checkpoint(folder: Path, config: Config) -> Checkpoint:
     """Exactly the tensors that the decoder needs."""
-    if folder.is_file():
-        raise ValueError(f"{folder} is a config alone; give its folder, or --random-weights")
     if (folder / MANIFEST).exists():
-        from .orbax import open_converted  # Orbax takes seconds to import
-
         found = open_converted(folder)
     else:
         read_quantisation(folder)

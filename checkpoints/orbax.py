@@ -1,7 +1,8 @@
 """Ascua's own checkpoint, format 1: a manifest, and the Orbax checkpoints that it lists, each within one layer.
 
-A leaf is the `values`, `scales` or `gains` of a tensor as kernels/weights.py lays them out, without the axis of layers.
-It has the tensor's published name, except that a layer's experts are stacked under the name of expert "all".
+A leaf is the `values`, `scales` or `gains` of a tensor as kernels/weights.py lays them out, without the axes of layers
+and groups. It has the tensor's published name, except that a layer's experts lie end to end along the first axis, under
+the name of expert "all". Orbax cuts its chunks along the longest axis, so a chunk then holds little of other experts.
 """
 
 import functools
@@ -9,36 +10,45 @@ import gc
 import json
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
+import tensorstore
 
-from ..kernels.weights import Weights
+from ..kernels.weights import COLUMNS_PER_SCALE, COLUMNS_PER_VALUE, Weights
 from .folder import MANIFEST, read_json
-from .stored import Checkpoint, Stored, layer_of, stack_of_one
+from .stored import Checkpoint, Stored, covering, layer_of, stack_of_one
 
 FORMAT = 1
-CHUNK_BYTES = 16 * 2**20  # so that a host can read its share of a leaf
+CHUNK_BYTES = 2**20  # so that a host can read its share of a leaf
+CACHED_BYTES = 64 * CHUNK_BYTES  # for the chunks that several devices or experts share
 LEAVES = ("values", "scales", "gains")
 
+Parts = dict[str, dict[str, list[Stored]]]  # by folder, then by name
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """Reads each tensor once. Orbax copies what it saves, so a layer's three stacks of experts are saved apart."""
-    parts: dict[str, dict[str, list[Stored]]] = {}
+
+def group_into_parts(checkpoint: Checkpoint) -> Parts:
+    """Orbax copies what it saves, so a layer's three stacks of experts are saved apart."""
+    parts: Parts = {}
     for name in sorted(checkpoint, key=lambda name: (layer_of(name), len(name), name)):  # so expert 9 precedes 10
         part = "rest" if layer_of(name) < 0 else f"layer-{layer_of(name):03}"
-        stacked = re.sub(r"\.experts\.\d+\.", ".experts.all.", name)
+        stacked, stored = re.sub(r"\.experts\.\d+\.", ".experts.all.", name), checkpoint[name]
         part += "" if stacked == name else f"-{name.split('.')[-2]}"
-        parts.setdefault(part, {}).setdefault(stacked, []).append(checkpoint[name])
+        group = parts.setdefault(part, {}).setdefault(stacked, [])
+        group.append(stored)
+        if stored.storage != group[0].storage:
+            found = f"{name} is {stored.storage} and expert 0 is {group[0].storage}"
+            raise ValueError(f"{stored.origin}: {found}, but they need one format; choose it with --weights")
+    return parts
 
+
+def write_checkpoint(folder: Path, parts: Parts) -> None:
+    """Reads each tensor once."""
     manifest = {}
     for part, tensors in parts.items():
-        _save(folder / part, {name: _stack(group) for name, group in tensors.items()})
-        if any(math.prod(group[0].shape) * len(group) > CHUNK_BYTES for group in tensors.values()):
+        _save(folder / part, {name: _join(group) for name, group in tensors.items()})
+        if any(math.prod(group[0].shape) * len(group) > CACHED_BYTES for group in tensors.values()):
             gc.collect()  # Orbax leaves its copies in reference cycles
         manifest[part] = {
             name: {"shape": group[0].shape, "storage": group[0].storage, "count": len(group)}
@@ -51,58 +61,62 @@ def open_converted(folder: Path) -> Checkpoint:
     manifest = read_json(folder / MANIFEST)
     if manifest.get("format") != FORMAT:
         raise ValueError(f"{folder / MANIFEST}: format {manifest.get('format')} is not known to this version of Ascua")
-    restore, checkpoint = _OneLayer(), {}
+    context, checkpoint = tensorstore.Context({"cache_pool": {"total_bytes_limit": CACHED_BYTES}}), {}
     for part, tensors in manifest["parts"].items():
         if not (path := folder / part).is_dir():
             raise ValueError(f"{path} is missing")
         for name, entry in tensors.items():
+            reader = _Reader(context, path, name, entry["storage"], entry["count"])
             for index in range(entry["count"]):
-                read = functools.partial(_read, restore, path, name, index, entry["storage"])
-                stored = Stored(tuple(entry["shape"]), entry["storage"], str(path), read)
+                stored = Stored(tuple(entry["shape"]), entry["storage"], str(path), functools.partial(reader, index))
                 checkpoint[name.replace(".experts.all.", f".experts.{index}.")] = stored
     return checkpoint
 
 
-def _stack(group: list[Stored]) -> dict[str, np.ndarray]:
+def _join(group: list[Stored]) -> dict[str, np.ndarray]:
     leaves: dict[str, np.ndarray] = {}
-    for index, weights in enumerate(stored.read() for stored in group):
-        for leaf, array in _leaves(weights):
+    for index, weights in enumerate(stored.read_all() for stored in group):
+        for leaf in (leaf for leaf in LEAVES if getattr(weights, leaf) is not None):
+            array = np.asarray(getattr(weights, leaf))[0, 0]
             if not index:
-                leaves[leaf] = np.empty((len(group), *array.shape[2:]), array.dtype)
-            leaves[leaf][index] = np.asarray(array)[0, 0]
+                leaves[leaf] = np.empty((len(group) * len(array), *array.shape[1:]), array.dtype)
+            leaves[leaf][index * len(array) : (index + 1) * len(array)] = array
     return leaves
 
 
-def _leaves(weights: Weights) -> Iterable[tuple[str, Any]]:
-    return ((leaf, getattr(weights, leaf)) for leaf in LEAVES if getattr(weights, leaf) is not None)
-
-
 def _save(path: Path, tree: dict[str, dict[str, np.ndarray]]) -> None:
+    import orbax.checkpoint as ocp  # it takes seconds, and reading does without
+
     chunks = {name: dict.fromkeys(leaves, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES)) for name, leaves in tree.items()}
     ocp.PyTreeCheckpointer().save(path.absolute(), args=ocp.args.PyTreeSave(tree, save_args=chunks))
 
 
-class _OneLayer:
-    """Keeps one layer's parts in memory, as the loader reads layers in turn."""
+class _Reader:
+    """Reads through TensorStore, which Orbax writes with. Orbax itself would have all hosts restore in step."""
 
-    def __init__(self) -> None:
-        self._layer: int | None = None
-        self._held: dict[Path, Any] = {}
+    def __init__(self, context: Any, path: Path, name: str, storage: Any, count: int) -> None:
+        self._context, self._path, self._name, self._storage, self._count = context, path, name, storage, count
+        self._opened: dict[str, Any] = {}
 
-    def __call__(self, path: Path, layer: int) -> Any:
-        if layer != self._layer:
-            was_large = any(leaf.nbytes > CHUNK_BYTES for leaf in jax.tree.leaves(list(self._held.values())))
-            self._layer, self._held = layer, {}
-            if was_large:
-                gc.collect()
-        if path not in self._held:
-            try:
-                self._held[path] = ocp.PyTreeCheckpointer().restore(path.absolute())
-            except Exception as error:  # Orbax and TensorStore raise many kinds
-                raise ValueError(f"{path} is truncated or damaged: {str(error).splitlines()[0][:300]}") from error
-        return self._held[path]
+    def __call__(self, index: int, rows: range, *columns: range) -> Weights:
+        storage = self._storage
+        if storage not in COLUMNS_PER_SCALE:
+            return stack_of_one(self._read("values", index, *map(covering, (rows, *columns))))
+        values = self._read("values", index, covering(rows), covering(columns[0], COLUMNS_PER_VALUE[storage]))
+        scales = self._read("scales", index, covering(columns[0], COLUMNS_PER_SCALE[storage]), covering(rows))
+        gains = self._read("gains", index, slice(0, 1), covering(rows)) if storage == "nvfp4" else None
+        return stack_of_one(values, scales, storage, gains)
 
+    def _read(self, leaf: str, index: int, first: slice, *rest: slice) -> np.ndarray:
+        try:
+            array = self._opened[leaf] = self._opened[leaf] if leaf in self._opened else self._open(leaf)
+            start = index * array.shape[0] // self._count
+            return array[start + first.start : start + first.stop, *rest].read().result()
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"{self._path} is truncated or damaged: {str(error).splitlines()[0][:300]}") from error
 
-def _read(restore: _OneLayer, path: Path, name: str, index: int, storage: Any) -> Weights:
-    leaves = {leaf: array[index] for leaf, array in restore(path, layer_of(name))[name].items()}
-    return stack_of_one(**leaves, format=storage if "scales" in leaves else "plain")
+    def _open(self, leaf: str) -> Any:
+        base = {"driver": "file", "path": f"{self._path.absolute()}/"}
+        store = {"driver": "ocdbt", "base": base, "path": f"{self._name}.{leaf}"}
+        spec = {"driver": "zarr", "kvstore": store, "recheck_cached_data": False, "fill_missing_data_reads": False}
+        return tensorstore.open(spec, read=True, context=self._context).result()

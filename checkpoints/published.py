@@ -10,7 +10,7 @@ import numpy as np
 
 from ..kernels.weights import FP8_BLOCK, INT4_GROUP, NVFP4_GROUP, Weights
 from .shards import Raw, read_headers
-from .stored import Checkpoint, Stored, stack_of_one
+from .stored import Checkpoint, Stored, covering, stack_of_one
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,11 @@ def _fp8(module: _Module) -> Stored | None:
     # Despite its name, weight_scale_inv multiplies.
     scales = module.take("_scale_inv", "_scale", shapes=[grid, (n, 1), (n,), (1, 1), (1,), ()])
 
-    def read() -> Weights:
+    def read(rows: range, columns: range) -> Weights:
         given = scales.read().astype(np.float32)
         by_row = given.repeat(FP8_BLOCK, 0)[:n] if given.shape == grid else given.reshape(-1, 1)
-        return stack_of_one(values.read(), np.broadcast_to(by_row, (n, grid[1])).T, "fp8")
+        by_block = np.broadcast_to(by_row, (n, grid[1]))[covering(rows), covering(columns, FP8_BLOCK)]
+        return stack_of_one(values.read(rows, covering(columns)), by_block.T, "fp8")
 
     return Stored((n, k), "fp8", str(values.path), read)
 
@@ -102,9 +103,10 @@ def _int4(module: _Module) -> Stored | None:
     if scales.dtype != "BF16":
         _warn_once(f"The checkpoint's INT4 scales are {scales.dtype}. They are rounded to bfloat16.")
 
-    def read() -> Weights:
-        by_group = scales.read().astype(ml_dtypes.bfloat16).repeat(k // INT4_GROUP // scales.shape[1], 1)
-        return stack_of_one(values.read().view(np.uint8) ^ 0x88, by_group.T, "int4")  # stored with 8 added
+    def read(rows: range, columns: range) -> Weights:
+        by_group = scales.read(rows).astype(ml_dtypes.bfloat16).repeat(k // INT4_GROUP // scales.shape[1], 1)
+        signed = values.read(rows, covering(columns, 8)).view(np.uint8) ^ 0x88  # stored with 8 added
+        return stack_of_one(signed, by_group[:, covering(columns, INT4_GROUP)].T, "int4")
 
     return Stored((n, k), "int4", str(values.path), read)
 
@@ -116,18 +118,20 @@ def _nvfp4(module: _Module) -> Stored | None:
     scales = module.take("_scale", dtypes=("F8_E4M3",), shapes=[(n, k // NVFP4_GROUP)])
     gain = module.take("_global_scale" if divides else "_scale_2", shapes=[(), (1,)])
 
-    def read() -> Weights:
-        given = gain.read().astype(np.float32)
-        return stack_of_one(values.read(), scales.read().T, "nvfp4", np.full((1, n), 1 / given if divides else given))
+    def read(rows: range, columns: range) -> Weights:
+        given, by_group = gain.read().astype(np.float32), scales.read(rows, covering(columns, NVFP4_GROUP))
+        gains = np.full((1, len(rows)), 1 / given if divides else given)
+        return stack_of_one(values.read(rows, covering(columns, 2)), by_group.T, "nvfp4", gains)
 
     return Stored((n, k), "nvfp4", str(values.path), read)
 
 
 def _plain(name: str, raw: Raw) -> Stored:
-    def read() -> Weights:
+    def read(rows: range, *columns: range) -> Weights:
         if raw.dtype not in FLOATS:  # said only now, as a tensor that is never used may be anything
             raise ValueError(f"{raw.path}: tensor {name} is {raw.dtype}, which is not supported")
-        return stack_of_one(raw.read() if raw.dtype == "BF16" else raw.read().astype(np.float32, copy=False))
+        values = raw.read(rows, *map(covering, columns))
+        return stack_of_one(values if raw.dtype == "BF16" else values.astype(np.float32, copy=False))
 
     return Stored(raw.shape, "bfloat16" if raw.dtype == "BF16" else "float32", str(raw.path), read)
 

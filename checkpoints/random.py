@@ -1,7 +1,6 @@
 """Random weights for any config, for experiments. They are made in their final format, so nothing is quantised."""
 
 import functools
-import math
 import zlib
 from collections.abc import Mapping
 
@@ -9,38 +8,41 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from ..kernels.weights import INT4_GROUP, Storage, Weights
+from ..kernels.weights import COLUMNS_PER_VALUE, INT4_GROUP, Storage, Weights
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.parameters import Role
-from .stored import Checkpoint, Stored, expected_tensors, stack_of_one
+from .stored import HEAD, Checkpoint, Stored, expected_tensors, stack_of_one
 
 NOISE_LENGTH = 1_000_003  # a prime, so that no two rows of a matrix are alike
 TYPICAL_CODE = {"fp8": 1.0, "int4": 4.3, "nvfp4": 2.9}  # the root mean square of each format's noise
 E4M3_ONE = 0x38
 
 
-def random_checkpoint(config: Config, storages: Mapping[Role, Storage]) -> Checkpoint:
+def random_checkpoint(config: Config, published: Storage | None, wanted: Mapping[Role, Storage]) -> Checkpoint:
+    """In the `wanted` formats, or else as a publisher would have them: all in eight bits, or the experts in four."""
+    stored: dict[Role, Storage | None] = {"experts": published, "dense": "fp8" if published == "fp8" else None}
     checkpoint = {}
     for name, shape, role in expected_tensors(Decoder(config)):
-        storage = storages.get(role, "bfloat16")
+        storage = wanted.get(role) or (name != HEAD and stored.get(role)) or "bfloat16"
         checkpoint[name] = Stored(shape, storage, "random weights", functools.partial(_make, name, shape, storage))
     return checkpoint
 
 
-def _make(name: str, shape: tuple[int, ...], storage: Storage) -> Weights:
+def _make(name: str, shape: tuple[int, ...], storage: Storage, rows: range, columns: range = range(0)) -> Weights:
     if len(shape) == 1:
-        return stack_of_one(np.full(shape, name.endswith("norm.weight"), ml_dtypes.bfloat16))
-    columns = shape[1] + -shape[1] % INT4_GROUP if storage in ("int4", "nvfp4") else shape[1]
-    abstract, size = _abstract((shape[0], columns), storage), shape[1] ** -0.5
-    noise = np.roll(_noise(storage, size), zlib.crc32(name.encode()))
-    values = np.tile(noise, math.ceil(abstract.values.size / len(noise)))[: abstract.values.size]
+        return stack_of_one(np.full(len(rows), name.endswith("norm.weight"), ml_dtypes.bfloat16))
+    width = len(columns) + -len(columns) % INT4_GROUP if storage in ("int4", "nvfp4") else len(columns)
+    abstract, size = _abstract((len(rows), width), storage), shape[1] ** -0.5
+    first = zlib.crc32(name.encode()) + columns.start // COLUMNS_PER_VALUE[abstract.format]
+    runs = np.lib.stride_tricks.sliding_window_view(_noise(storage, size), abstract.values.shape[3])
+    values = runs[(first + np.arange(rows.start, rows.stop) * shape[1]) % NOISE_LENGTH]
 
     def fill(leaf: jax.Array) -> np.ndarray:
         return np.full(leaf.shape[2:], E4M3_ONE if leaf.dtype == np.uint8 else size / TYPICAL_CODE[storage], leaf.dtype)
 
     scales, gains = jax.tree.map(fill, (abstract.scales, abstract.gains))
-    return stack_of_one(values.reshape(abstract.values.shape[2:]), scales, abstract.format, gains)
+    return stack_of_one(values, scales, abstract.format, gains)
 
 
 @functools.cache
@@ -50,11 +52,12 @@ def _abstract(shape: tuple[int, int], storage: Storage) -> Weights:
 
 @functools.cache
 def _noise(storage: Storage, size: float) -> np.ndarray:
+    """Twice over, so that a row can start anywhere in it."""
     rng = np.random.default_rng(0)
     if storage in ("int4", "nvfp4"):
         nibbles = rng.choice(np.delete(np.arange(16, dtype=np.uint8), 8), (2, NOISE_LENGTH))  # -8 would skew the mean
-        return nibbles[0] | nibbles[1] << 4
-    normal = rng.standard_normal(NOISE_LENGTH)
+        return np.tile(nibbles[0] | nibbles[1] << 4, 2)
+    normal = np.tile(rng.standard_normal(NOISE_LENGTH), 2)
     if storage == "fp8":
         return normal.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     return (normal * size).astype(ml_dtypes.bfloat16)

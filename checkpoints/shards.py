@@ -24,8 +24,13 @@ class Raw:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> np.ndarray:
-        return np.fromfile(self.path, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset).reshape(self.shape)
+    def read(self, rows: range | None = None, columns: slice | None = None) -> np.ndarray:
+        dtype, offset, shape = np.dtype(DTYPES[self.dtype]), self.offset, self.shape
+        if rows is not None:
+            offset, shape = offset + rows.start * math.prod(shape[1:]) * dtype.itemsize, (len(rows), *shape[1:])
+        if columns is None or columns.stop - columns.start == shape[1]:
+            return np.fromfile(self.path, dtype, math.prod(shape), offset=offset).reshape(shape)
+        return np.array(np.memmap(self.path, dtype, "r", offset, shape)[:, columns])  # touches only their pages
 
     def split(self, count: int, shape: tuple[int, ...]) -> list["Raw"]:
         size = math.prod(shape) * np.dtype(DTYPES[self.dtype]).itemsize

@@ -1,5 +1,6 @@
 """A checkpoint as the loader sees it, whatever is on disk: each tensor under its published name, read on demand."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ..model.decoder import Decoder
 from ..model.parameters import Linear, Role, Table
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SAMPLED_TENSORS = 61
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,19 @@ class Stored:
     shape: tuple[int, ...]  # once dequantised
     storage: Storage
     origin: str  # the file, for errors
-    read: Callable[[], Weights]  # a stack of one, in NumPy arrays
+    # Takes a range along each axis, and gives a stack of one in NumPy arrays. Columns start where a scale's do.
+    read: Callable[..., Weights]
+
+    def read_all(self) -> Weights:
+        return self.read(*map(range, self.shape))
 
 
 Checkpoint = dict[str, Stored]
+
+
+def covering(columns: range, per_element: int = 1) -> slice:
+    """The elements that hold these columns, where each holds several."""
+    return slice(columns.start // per_element, -(-columns.stop // per_element))
 
 
 def stack_of_one(
@@ -37,11 +48,24 @@ def holders(decoder: Decoder) -> list[Linear | Table]:
     return [module for _, module in nnx.iter_modules(decoder) if isinstance(module, Linear | Table)]
 
 
+def linears(decoder: Decoder) -> list[Linear]:
+    return [holder for holder in holders(decoder) if isinstance(holder, Linear)]
+
+
 def expected_tensors(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...], Role]]:
     for source in (holder.source for holder in holders(decoder)):
-        for layer, expert in np.ndindex(len(source.stack.prefixes), source.experts):
-            for name, (_, shape) in zip(source.names(layer, expert), source.parts, strict=True):
-                yield name, shape, source.role
+        for layer, expert in np.ndindex(len(source.stack.prefixes), source.experts.size):
+            for name, (_, cuts) in zip(source.names(layer, expert), source.parts, strict=True):
+                yield name, tuple(cut.size for cut in cuts), source.role
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Of every tensor's shape and format, and of the first row of some. It tells releases apart, but not damage."""
+    names, digest = sorted(checkpoint), hashlib.sha256()
+    digest.update(repr([(name, checkpoint[name].shape, checkpoint[name].storage) for name in names]).encode())
+    for stored in (checkpoint[name] for name in names[:: -(-len(names) // SAMPLED_TENSORS)]):
+        digest.update(stored.read(*[range(1)] * (len(stored.shape) - 1), range(stored.shape[-1])).values.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def layer_of(name: str) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from . import check, cpu, reference
 from .backend import Kernels
@@ -14,8 +15,8 @@ from .backend import Kernels
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(choice: str, device: Any, needs: check.Needs) -> Kernels:
-    """`choice` is auto, reference or interpret."""
+def choose_kernels(choice: str, device: Any, activations: DTypeLike) -> Kernels:
+    """`choice` is auto, reference or interpret. Those named hopper are to be `verified` before they serve."""
     if choice == "reference":
         return reference.kernels()
     if choice == "auto" and device.platform == "cpu":
@@ -24,13 +25,13 @@ def choose_kernels(choice: str, device: Any, needs: check.Needs) -> Kernels:
         except cpu.BuildError as error:
             log.warning("Using the slow reference kernels, as the C++ ones could not be built: %s", error)
             return reference.kernels()
-    if choice == "auto" and (getattr(device, "compute_capability", None) != "9.0" or needs.activations != jnp.bfloat16):
+    if choice == "auto" and (getattr(device, "compute_capability", None) != "9.0" or activations != jnp.bfloat16):
         log.warning("Using the slow reference kernels, as the Pallas ones need a Hopper GPU and --dtype bf16")
         return reference.kernels()
 
     from . import hopper  # Pallas takes a second to import
 
-    return hopper.kernels(interpret=True) if choice == "interpret" else verified(hopper.kernels(), needs)
+    return hopper.kernels(interpret=choice == "interpret")
 
 
 def verified(kernels: Kernels, needs: check.Needs) -> Kernels:

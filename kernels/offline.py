@@ -12,18 +12,16 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .gpus import GPUS
 from .mosaic import SMS
 
-Gpu = Literal["h100", "h200"]
-
-MEMORY_BYTES = {"h100": 81_559 << 20, "h200": 143_771 << 20}
-BYTES_PER_SECOND = {"h100": 3_350_000_000_000, "h200": 4_800_000_000_000}
+HOPPERS = ("h100", "h200")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def missing_packages() -> list[str]:
 
 
 @functools.cache
-def absent_devices(gpu: Gpu = "h100", hosts: int = 1, per_host: int = 1) -> list[Any]:
+def absent_devices(gpu: str = "h100", hosts: int = 1, per_host: int = 1) -> list[Any]:
     """Devices for the shardings of the arguments of `compile_for`."""
     topology = f"1x{hosts}x{per_host}"  # the first number counts NVLink domains
     return topologies.get_topology_desc(gpu, "cuda", target_config=_target(gpu), topology=topology).devices
@@ -68,9 +66,14 @@ def compile_for(function: Callable[..., Any], *arguments: Any, **jit_options: An
             return shape
         return shape.update(sharding=NamedSharding(Mesh(absent_devices(), ("gpu",)), PartitionSpec()))
 
+    # A new function each time, so that JAX lowers it again.
+    return report_on(jax.jit(functools.partial(function), **jit_options), *jax.tree.map(place, arguments))
+
+
+def report_on(jitted: Any, *arguments: Any) -> Report:
+    """Like `compile_for`, for a function that is already jitted for absent devices and has not been lowered."""
     with _mosaic_dumps() as folder:
-        # A new function each time, so that JAX lowers it again.
-        lowered = jax.jit(functools.partial(function), **jit_options).lower(*jax.tree.map(place, arguments))
+        lowered = jitted.lower(*arguments)
         program = lowered.compile()
         kernels = _read_dumps(folder, lowered.as_text())
     memory = program.memory_analysis()
@@ -136,14 +139,14 @@ def _nvidia_folders() -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
-def _target(gpu: Gpu) -> str:
+def _target(gpu: str) -> str:
     """XLA's GpuTargetConfigProto, as text."""
     fields = {
         "core_count": SMS,
         "fpus_per_core": 128,
         "clock_rate_ghz": 1.98,
-        "device_memory_size": MEMORY_BYTES[gpu],
-        "memory_bandwidth": BYTES_PER_SECOND[gpu],
+        "device_memory_size": GPUS[gpu].memory_bytes,
+        "memory_bandwidth": int(GPUS[gpu].bytes_per_second),
         "l2_cache_size": 50 << 20,
         "shared_memory_per_block": 48 << 10,
         "shared_memory_per_block_optin": 227 << 10,

@@ -1,6 +1,6 @@
 """Stacks of matrices, plain or quantised."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import jax
@@ -15,6 +15,8 @@ Storage = Literal["bfloat16", "float32", "fp8", "int4", "nvfp4"]  # a format, wi
 FP8_BLOCK = 128
 INT4_GROUP = 32
 NVFP4_GROUP = 16
+COLUMNS_PER_SCALE: dict[str, int] = {"fp8": FP8_BLOCK, "int4": INT4_GROUP, "nvfp4": NVFP4_GROUP}
+COLUMNS_PER_VALUE: dict[Format, int] = {"plain": 1, "fp8": 1, "int4": 2, "nvfp4": 2}
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +65,15 @@ class Weights:
     @property
     def outputs(self) -> int:
         return self.values.shape[2]
+
+    def columns(self, start: jax.Array, count: int) -> Self:
+        """`start` is where a scale's columns start, or else only those left of that scale come out right."""
+
+        def take(array: jax.Array, per_element: int, axis: int) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(array, start // per_element, -(-count // per_element), axis)
+
+        scales = None if self.scales is None else take(self.scales, COLUMNS_PER_SCALE[self.format], 2)
+        return replace(self, values=take(self.values, COLUMNS_PER_VALUE[self.format], 3), scales=scales)
 
     def dequantise(self, layer: jax.Array | int, group: jax.Array | int) -> jax.Array:
         """One [N, K] matrix: as stored if plain, otherwise in float32."""

@@ -7,13 +7,13 @@ from flax import nnx
 from ..kernels.paged_attention import Heads
 from .config import Config, GroupedQuery
 from .parameters import Norm, Stack, projection, widen
-from .step import Memory, Position, Step
+from .step import Memory, Position, Step, kv_heads, query_heads
 
 
 class GroupedQueryAttention(nnx.Module):
     def __init__(self, stack: Stack, config: Config, shape: GroupedQuery) -> None:
         self.shape = shape
-        queries, kv = shape.heads * shape.dim, shape.kv_heads * shape.dim
+        queries, kv = query_heads(config, stack.layout) * shape.dim, kv_heads(shape, stack.layout) * shape.dim
         self.qkv = projection(
             stack, config.hidden, {"q_proj": queries, "k_proj": kv, "v_proj": kv}, bias=shape.qkv_bias
         )
@@ -24,10 +24,11 @@ class GroupedQueryAttention(nnx.Module):
     def __call__(self, x: jax.Array, memory: Memory, at: Position, step: Step) -> tuple[jax.Array, Memory]:
         assert step.attend and isinstance(step.heads, Heads)
         qkv = self.qkv(x, at.stack, step.count, step.kernels).reshape(len(x), -1, self.shape.dim)
-        queries, keys, values = jnp.split(qkv, [self.shape.heads, self.shape.heads + self.shape.kv_heads], axis=1)
+        queries, keys, values = jnp.split(qkv, [step.heads.queries, step.heads.queries + step.heads.kv], axis=1)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries, at.stack), self.key_norm(keys, at.stack)
         kv = step.write(memory.pool.kv, at.model, jnp.stack([step.rotate(keys), values], axis=1))
         attended = step.attend(widen(step.rotate(queries), step.heads.dim), kv, at.model)
         attended = attended[..., : self.shape.dim].reshape(len(x), -1)
-        return self.out(attended, at.stack, step.count, step.kernels), Memory(memory.pool._replace(kv=kv), None)
+        out = self.out.source.split.add_up(self.out(attended, at.stack, step.count, step.kernels), x.dtype)
+        return out, Memory(memory.pool._replace(kv=kv), None)

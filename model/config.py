@@ -47,6 +47,7 @@ class Routing:
     width: int
     shared_width: int = 0  # of the MLP that every token also goes through
     sigmoid_scale: float | None = None  # None: a softmax over the chosen experts, with no bias
+    skew: float = 0  # for experiments: expert i loses skew * ln(1 + i) standard deviations of a token's scores
 
 
 @dataclass(frozen=True)

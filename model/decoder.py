@@ -1,7 +1,8 @@
-"""The one decoder."""
+"""The one decoder, as one device of a mesh sees it."""
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from ..kernels.batch import Batch
 from ..kernels.latent_attention import LatentPages
 from ..kernels.paged_attention import Heads
 from ..kernels.pages import Pages
+from ..sharding.layout import Layout
 from .attention import GroupedQueryAttention
 from .config import Config, GroupedQuery, LayerKind
 from .experts import MLP, Experts
@@ -22,7 +24,11 @@ from .step import Memory, Pool, Position, Step, attention_heads, begin_step, ind
 
 LONGEST_PERIOD = 8  # layers
 
-Carry = tuple[jax.Array, Memory]  # the residual stream stays in float32, or it would sum every layer's rounding
+
+class Carry(NamedTuple):
+    residual: jax.Array  # in float32, or it would sum every layer's rounding
+    memory: Memory
+    load: jax.Array  # [layers]: the rows that this device's experts had; XLA drops it unless it is asked for
 
 
 class Layers(nnx.Module):
@@ -38,17 +44,22 @@ class Layers(nnx.Module):
             else LatentAttention(attention, config, shape, config.indexer if kind.has_indexer else None)
         )
         self.mlp_norm = Norm(stack, "post_attention_layernorm", config.hidden, config.norm_eps)
+        width = stack.layout.spread("mlp_width", config.mlp_width)
         self.mlp = (
             Experts(mlp, config.hidden, config.routing)
             if config.routing and kind.has_experts
-            else MLP(mlp, config.hidden, config.mlp_width, "dense" if config.routing else "experts")
+            else MLP(mlp, config.hidden, width, "dense" if config.routing else "experts")
         )
 
-    def __call__(self, residual: jax.Array, memory: Memory, at: Position, step: Step) -> Carry:
+    def __call__(self, carry: Carry, at: Position, step: Step) -> Carry:
+        residual, memory, load = carry
         attended, memory = self.attention(self.attention_norm(residual, at.stack, self.dtype), memory, at, step)
         residual += attended.astype(jnp.float32) * self.residual_scale
-        mixed = self.mlp(self.mlp_norm(residual, at.stack, self.dtype), at.stack, step)
-        return residual + mixed.astype(jnp.float32) * self.residual_scale, memory
+        normed = self.mlp_norm(residual, at.stack, self.dtype)
+        mixed, rows = (
+            self.mlp(normed, at.stack, step) if isinstance(self.mlp, Experts) else (self.mlp(normed, at.stack, step), 0)
+        )
+        return Carry(residual + mixed.astype(jnp.float32) * self.residual_scale, memory, load.at[at.model].set(rows))
 
 
 class Decoder(nnx.Module):
@@ -58,30 +69,38 @@ class Decoder(nnx.Module):
         dtype: DTypeLike = jnp.bfloat16,
         kv_dtype: DTypeLike = jnp.bfloat16,
         formats: Sequence[Hashable] | None = None,
+        layout: Layout | None = None,
     ) -> None:
         """Layers share a stack if they are of one kind and their `formats` are equal."""
         self.config, self.dtype, self.kv_dtype = config, dtype, kv_dtype
+        self.layout = layout = layout or Layout()
+        if layout.mesh.ep > 1 and not any(kind.has_experts for kind in config.layers):
+            raise ValueError(f"ep is {layout.mesh.ep}, but the model has no experts")
         keys = list(zip(config.layers, formats or config.layers, strict=True))
         distinct = list(dict.fromkeys(keys))
         self.order = tuple(map(distinct.index, keys))  # each layer's stack
         stacks = [
-            Stack(tuple(f"model.layers.{n}." for n, other in enumerate(keys) if other == key)) for key in distinct
+            Stack(tuple(f"model.layers.{n}." for n, other in enumerate(keys) if other == key), layout)
+            for key in distinct
         ]
         self.stacks = nnx.List(
             Layers(stack, config, key[0], dtype) for stack, key in zip(stacks, distinct, strict=True)
         )
 
-        top = Stack(("",))
+        top, vocab = Stack(("",), layout), layout.spread("embedding_vocab", config.vocab)
         # Apart from the head even when the two are tied, as kernels reorder and quantise the head.
-        self.embedding = Table(top, {"model.embed_tokens.weight": (config.vocab, config.hidden)})
+        self.embedding = Table(top, {"model.embed_tokens.weight": (vocab, config.hidden)})
         self.norm = Norm(top, "model.norm", config.hidden, config.norm_eps)
-        self.head = projection(top, config.hidden, {"lm_head": config.vocab})
+        self.head = projection(top, config.hidden, {"lm_head": layout.spread("head_vocab", config.vocab)})
+
+    def pool_shapes(self, pages: int) -> Pool:
+        return jax.eval_shape(lambda: self.empty_pool(pages))
 
     def empty_pool(self, pages: int) -> Pool:
         def empty(*row: int, layers: int = len(self.order)) -> Pages:
             return Pages.empty(layers, pages, row, self.kv_dtype)
 
-        heads, indexer = attention_heads(self.config), index_heads(self.config)
+        heads, indexer = attention_heads(self.config, self.layout), index_heads(self.config)
         kv = (
             empty(*heads.cached_row)
             if isinstance(heads, Heads)
@@ -89,17 +108,29 @@ class Decoder(nnx.Module):
         )
         return Pool(kv, indexer and empty(indexer.dim, layers=sum(kind.has_indexer for kind in self.config.layers)))
 
-    def __call__(self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels) -> tuple[jax.Array, Pool]:
-        """Appends the batch's tokens [T] to the pool, and gives their final hidden states [T, hidden]."""
-        step, indexer = begin_step(self.config, batch, pool, kernels), self.config.indexer
+    def __call__(
+        self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels
+    ) -> tuple[jax.Array, Pool, jax.Array]:
+        """Appends the batch's tokens [T] to the pool. Gives their final hidden states [T, hidden], and Carry.load."""
+        step, indexer = begin_step(self.config, self.layout, batch, pool, kernels), self.config.indexer
         memory = Memory(pool, indexer and jnp.zeros((len(tokens), indexer.top), jnp.int32))
-        start = self.embedding[0, tokens] * self.config.embedding_scale, memory
-        residual, memory = self._run(self.order, [jnp.int32(0)] * len(self.stacks), step, 0, start)
-        return self.norm(residual, 0, self.dtype), memory.pool
+        start = Carry(self._embed(tokens), memory, jnp.zeros(len(self.order), jnp.int32))
+        residual, memory, load = self._run(self.order, [jnp.int32(0)] * len(self.stacks), step, 0, start)
+        return self.norm(residual, 0, self.dtype), memory.pool, load
 
     def logits(self, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
         """[R, vocab] in float32, of which the first `count` rows are computed."""
-        return self.head(hidden, jnp.int32(0), count.reshape(1), kernels, jnp.float32) * self.config.logit_scale
+        split = self.head.source.split
+        rows = split.gather(hidden)
+        sizes = jnp.full(1, count if split.ranks == 1 else len(rows))
+        logits = split.join_columns(self.head(rows, jnp.int32(0), sizes, kernels, jnp.float32))
+        return logits[:, : self.config.vocab] * self.config.logit_scale
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        vocab = self.embedding.source.parts[0][1][0]
+        own = vocab.split.gather(tokens) - vocab.start()
+        rows = jnp.where(((own >= 0) & (own < vocab.share))[:, None], self.embedding[0, own], 0)
+        return vocab.split.add_up(rows, self.dtype).astype(jnp.float32) * self.config.embedding_scale
 
     def _run(
         self, order: tuple[int, ...], done: list[jax.Array], step: Step, turn: jax.Array | int, carry: Carry
@@ -111,9 +142,8 @@ class Decoder(nnx.Module):
         done = [count + turn * order.count(stack) for stack, count in enumerate(done)]
         if len(order) == 1:
             indexers = sum(count * stack.kind.has_indexer for count, stack in zip(done, self.stacks, strict=True))
-            return self.stacks[order[0]](
-                *carry, Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers))), step
-            )
+            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers)))
+            return self.stacks[order[0]](carry, at, step)
         for body, times in find_repeats(order):
             carry = jax.lax.fori_loop(0, times, functools.partial(self._run, body, done, step), carry)
             done = [count + times * body.count(stack) for stack, count in enumerate(done)]

@@ -9,22 +9,23 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..kernels.latent_attention import LatentHeads, LatentPages
+from ..sharding.layout import Cut
 from .config import Config, Indexer, Latent
 from .parameters import Linear, Norm, Source, Stack, projection, widen
-from .step import Memory, Pool, Position, Step
+from .step import Memory, Pool, Position, Step, query_heads
 
 
 class LatentAttention(nnx.Module):
     def __init__(self, stack: Stack, config: Config, shape: Latent, indexer: Indexer | None) -> None:
-        self.shape = shape
-        queries, rank = shape.heads * (shape.plain_dim + shape.rotary_dim), shape.query_rank
+        self.shape, heads = shape, query_heads(config, stack.layout)
+        queries, rank = heads * (shape.plain_dim + shape.rotary_dim), shape.query_rank
         first = {"q_a_proj": rank} if rank else {"q_proj": queries}
         self.down = projection(stack, config.hidden, first | {"kv_a_proj_with_mqa": shape.rank + shape.rotary_dim})
         self.query_norm = Norm(stack, "q_a_layernorm", rank, shape.norm_eps) if rank else None
         self.query_up = projection(stack, rank, {"q_b_proj": queries}) if rank else None
         self.latent_norm = Norm(stack, "kv_a_layernorm", shape.rank, shape.norm_eps)
-        self.keys_to_latents, self.latents_to_values = _split_by_head(stack, shape)
-        self.out = projection(stack, shape.heads * shape.value_dim, {"o_proj": config.hidden})
+        self.keys_to_latents, self.latents_to_values = _split_by_head(stack, shape, heads)
+        self.out = projection(stack, heads * shape.value_dim, {"o_proj": config.hidden})
         self.indexer = TokenIndexer(stack.within("indexer"), config.hidden, rank, indexer) if indexer else None
 
     def __call__(self, x: jax.Array, memory: Memory, at: Position, step: Step) -> tuple[jax.Array, Memory]:
@@ -44,14 +45,18 @@ class LatentAttention(nnx.Module):
                 pool, chosen = self.indexer(x, queries, pool, at, step)
             queries = self.query_up(queries, at.stack, step.count, step.kernels)
 
-        plain, turning = jnp.split(queries.reshape(len(x), shape.heads, -1), [shape.plain_dim], axis=-1)
+        plain, turning = jnp.split(queries.reshape(len(x), step.heads.queries, -1), [shape.plain_dim], axis=-1)
         attended = _attend(_by_head(self.keys_to_latents, plain, at, step), step.rotate(turning), kv, chosen, at, step)
         values = _by_head(self.latents_to_values, attended[..., : shape.rank], at, step)
-        return self.out(values.reshape(len(x), -1), at.stack, step.count, step.kernels), Memory(pool, chosen)
+        out = self.out(values.reshape(len(x), -1), at.stack, step.count, step.kernels)
+        return self.out.source.split.add_up(out, x.dtype), Memory(pool, chosen)
 
 
 class TokenIndexer(nnx.Module):
-    """Chooses the tokens that each query attends to, by a small attention of its own."""
+    """Chooses the tokens that each query attends to, by a small attention of its own.
+
+    It is never sharded: a score sums over its heads, so cutting them would add up a score for every cached token.
+    """
 
     def __init__(self, stack: Stack, hidden: int, query_rank: int, shape: Indexer) -> None:
         self.heads = shape.heads
@@ -74,19 +79,19 @@ class TokenIndexer(nnx.Module):
         return pool._replace(index_keys=pages), chosen
 
 
-def _split_by_head(stack: Stack, shape: Latent) -> tuple[Linear, Linear]:
+def _split_by_head(stack: Stack, shape: Latent, heads: Cut) -> tuple[Linear, Linear]:
     """kv_b_proj, whose rows are each head's keys and then its values. The keys are transposed, so it is dequantised."""
-    parts = (("kv_b_proj.weight", (shape.heads * (shape.plain_dim + shape.value_dim), shape.rank)),)
+    parts = (("kv_b_proj.weight", (heads * (shape.plain_dim + shape.value_dim), Cut.of(shape.rank))),)
 
     def keys(matrix: jax.Array) -> jax.Array:
-        return matrix.reshape(shape.heads, -1, shape.rank)[:, : shape.plain_dim].swapaxes(1, 2)
+        return matrix.reshape(heads.share, -1, shape.rank)[:, : shape.plain_dim].swapaxes(1, 2)
 
     def values(matrix: jax.Array) -> jax.Array:
-        return matrix.reshape(shape.heads, -1, shape.rank)[:, shape.plain_dim :]
+        return matrix.reshape(heads.share, -1, shape.rank)[:, shape.plain_dim :]
 
     return (
-        Linear(Source(stack, parts, "exact", to_groups=keys), shape.plain_dim, shape.rank, shape.heads),
-        Linear(Source(stack, parts, "exact", to_groups=values), shape.rank, shape.value_dim, shape.heads),
+        Linear(Source(stack, parts, "exact", to_groups=keys), shape.plain_dim, shape.rank, heads.share),
+        Linear(Source(stack, parts, "exact", to_groups=values), shape.rank, shape.value_dim, heads.share),
     )
 
 

@@ -13,6 +13,7 @@ from ..kernels.latent_attention import LatentHeads, LatentPages
 from ..kernels.paged_attention import Heads
 from ..kernels.pages import PAGE_SIZE, Pages
 from ..kernels.token_selection import IndexHeads, Select
+from ..sharding.layout import Cut, Layout
 from .config import Config, GroupedQuery
 from .parameters import widen
 
@@ -62,8 +63,8 @@ class Step:
         return jnp.concatenate([part.astype(x.dtype) for part in parts], axis=-1)
 
 
-def begin_step(config: Config, batch: Batch, pool: Pool, kernels: Kernels) -> Step:
-    heads, index, positions = attention_heads(config), index_heads(config), batch.positions()
+def begin_step(config: Config, layout: Layout, batch: Batch, pool: Pool, kernels: Kernels) -> Step:
+    heads, index, positions = attention_heads(config, layout), index_heads(config), batch.positions()
     if isinstance(heads, Heads):
         attend = kernels.paged_attention(batch, heads)
     else:
@@ -84,13 +85,20 @@ def begin_step(config: Config, batch: Batch, pool: Pool, kernels: Kernels) -> St
     )
 
 
-def attention_heads(config: Config) -> Heads | LatentHeads:
-    shape = config.attention
+def query_heads(config: Config, layout: Layout) -> Cut:
+    return layout.divide("heads", config.attention.heads, "attention heads")
+
+
+def kv_heads(shape: GroupedQuery, layout: Layout) -> Cut:
+    return layout.divide("heads", shape.kv_heads, "KV heads", may_copy=True)
+
+
+def attention_heads(config: Config, layout: Layout) -> Heads | LatentHeads:
+    """Those of one device."""
+    shape, queries = config.attention, query_heads(config, layout).share
     if isinstance(shape, GroupedQuery):
-        return Heads(shape.heads, shape.kv_heads, _kernel_width(shape.dim, 64, 128), shape.scale)
-    return LatentHeads(
-        shape.heads, _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64), shape.scale
-    )
+        return Heads(queries, kv_heads(shape, layout).share, _kernel_width(shape.dim, 64, 128), shape.scale)
+    return LatentHeads(queries, _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64), shape.scale)
 
 
 def index_heads(config: Config) -> IndexHeads | None:

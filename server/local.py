@@ -1,5 +1,6 @@
 """Generation in the caller's own process, without HTTP."""
 
+import atexit
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from .chat.fields import parse_fields
 from .chat.generation import Completion, Generation, join
 from .chat.prompts import Conversation, Prompt, Prompter
 from .chat.sampling import Sampling
+from .engine.follower import follow
+from .engine.hosts import Hosts
 from .engine.messages import Output, Request
 from .engine.options import DEFAULT_MODEL, Options
 from .engine.startup import start_core
@@ -22,14 +25,20 @@ OnePrompt = str | Sequence[int] | Sequence[dict[str, Any]]
 class Engine:
     """A loaded model. Options are those of `ascua serve`, as in `Engine(weights="int4", kv_dtype="fp8")`.
 
-    Calls from several threads are batched together.
+    Calls from several threads are batched together. On any host of a cluster but the first, making an engine never
+    returns: the process runs the leader's steps, and exits when the leader does.
     """
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         checked = Options(**options)
-        folder = find_model(str(model), with_weights=not checked.random_weights)
+        if checked.host_index:
+            follow(str(model), checked)
+        folder = find_model(str(model), may_be_config=checked.random_weights)
         self._prompter = Prompter(folder, may_lack_tokenizer=checked.random_weights)
-        self._core = start_core(folder, checked)
+        hosts = Hosts(checked)
+        self._core = start_core(str(model), folder, checked, hosts)
+        if hosts.count > 1:
+            atexit.register(lambda: (self._core.finish(), hosts.dismiss()))
         self._inboxes: dict[int, deque[Output]] = {}  # by request id
         self._ended: deque[int] = deque()
         # It alone touches the core, so that Ctrl-C, which lands in the caller's thread, cannot leave half a step.

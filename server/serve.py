@@ -24,6 +24,7 @@ from .engine.process import EngineProcess
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 120.0
+FAILED_SECONDS = 2.0  # for probes to see that it has
 GOODBYE_SECONDS = 3.0  # for the last bytes of each response
 
 
@@ -43,14 +44,14 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
     url = url_of(listener)
     service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting)
-    signals: asyncio.Queue[None] = asyncio.Queue()
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
 
     async def load_and_serve(engine: EngineProcess) -> None:
-        folder = await _in_background(lambda: find_model(model, with_weights=not options.random_weights))
+        folder = await _in_background(lambda: find_model(model, may_be_config=options.random_weights))
         prompter = await asyncio.to_thread(Prompter, folder, may_lack_tokenizer=options.random_weights)
-        capacity = await engine.load(folder, options)
+        capacity = await engine.load(model, folder, options)
         print(f"\nAscua is ready at {url}. Try:\n\n{_curl_line(url, prompter.has_template, bool(keys))}\n", flush=True)
         await service.serve(Loaded(engine, prompter, capacity))
 
@@ -59,7 +60,7 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
     log.info("Listening at %s, and loading %s", url, model)
     engine = await EngineProcess.spawn()
-    tasks = [asyncio.create_task(load_and_serve(engine)), asyncio.create_task(_drain(service, signals))]
+    tasks = [asyncio.create_task(load_and_serve(engine)), asyncio.create_task(_drain(service, engine, signals))]
     try:
         done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -67,19 +68,23 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        has_failed = bool(service.failure)
         service.fail(service.failure or "the server shut down")
-        await engine.stop()
+        await engine.stop(is_sound=bool(service.loaded) and not has_failed)
+        if has_failed:
+            await asyncio.sleep(FAILED_SECONDS)
         closed.set()
         await asyncio.wait([http], timeout=GOODBYE_SECONDS)
 
 
-async def _drain(service: Service, signals: asyncio.Queue[None]) -> None:
-    await signals.get()
+async def _drain(service: Service, engine: EngineProcess, signals: list[int]) -> None:
+    while not signals and not engine.drain_wanted.is_set():
+        await asyncio.sleep(0.05)
     service.is_draining = True
     if not service.is_idle:
         log.info("Finishing open requests, for up to %.0f seconds. A second signal ends them now.", DRAIN_SECONDS)
     deadline = asyncio.get_running_loop().time() + DRAIN_SECONDS
-    while not service.is_idle and signals.empty() and asyncio.get_running_loop().time() < deadline:
+    while not service.is_idle and len(signals) < 2 and asyncio.get_running_loop().time() < deadline:
         await asyncio.sleep(0.05)
 
 

@@ -17,9 +17,9 @@ from jax.typing import DTypeLike
 
 from .. import mosaic
 from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
-from ..weights import Format, Weights
+from ..weights import COLUMNS_PER_SCALE, Format, Weights
 from .hopper_plan import MOST_CONSUMERS, ROW_ALIGNMENT, STAGING_BYTES, Tiles, choose_tiles, list_visits
-from .hopper_weights import COLUMNS_PER_SCALE, WEIGHTS_PER_WORD, dequantise, scale_rows
+from .hopper_weights import WEIGHTS_PER_WORD, dequantise, scale_rows
 
 BAND = 16  # tiles of rows that meet a tile of weights one after another, while it is in L2
 LOADER_REGISTERS, CONSUMER_REGISTERS = 32, 112  # for each thread; five warpgroups start with 96

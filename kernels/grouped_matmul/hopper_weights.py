@@ -17,11 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..mosaic import FP8_GAIN, FP8_MAGNITUDE, FP8_SIGN, Interpret, Ref
-from ..weights import FP8_BLOCK, INT4_GROUP, Format, Weights
+from ..weights import COLUMNS_PER_SCALE, Format, Weights
 
 RUN = 8  # words
 WEIGHTS_PER_WORD = {"plain": 1, "fp8": 2, "int4": 4}
-COLUMNS_PER_SCALE = {"fp8": FP8_BLOCK, "int4": INT4_GROUP}
 
 
 def arrange(weights: Weights) -> Weights:

@@ -43,8 +43,6 @@ class Tokenizer(ABC):
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    if folder.is_file():
-        raise ValueError(f"{folder} is a config alone; give its folder, or --random-weights")
     return KimiTokenizer(folder) if (folder / "tiktoken.model").exists() else JsonTokenizer(folder / "tokenizer.json")
 
 

@@ -13,8 +13,11 @@ class Device(Protocol):
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler, device: Device) -> None:
-        self.scheduler, self._device = scheduler, device
+    def __init__(
+        self, scheduler: Scheduler, device: Device, announce: Callable[[StepPlan], None] | None = None
+    ) -> None:
+        """`announce` gives each plan to the other hosts."""
+        self.scheduler, self._device, self._announce = scheduler, device, announce
         self._running: Callable[[], StepResult] | None = None
 
     @property
@@ -32,5 +35,13 @@ class Core:
         """Sends the next step, then waits for the one before it."""
         outputs = self.scheduler.expire()
         plan = self.scheduler.plan()
+        if plan and self._announce:
+            self._announce(plan)
         previous, self._running = self._running, self._device.start(plan) if plan else None
         return outputs + self.scheduler.commit(previous()) if previous else outputs
+
+    def finish(self) -> None:
+        """Ends every request, and waits for the step that is running."""
+        for id in list(self.scheduler.sequences):
+            self.scheduler.end(id)
+        self.step()

@@ -1,91 +1,130 @@
-"""How large the pool and the steps may be."""
+"""What a device's memory holds, and so how large the pool and the steps may be. `serve` and `plan` both ask here."""
 
 import dataclasses
 import math
-import os
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ...kernels.pages import PAGE_SIZE
 from ...model.config import GroupedQuery
 from ...model.decoder import Decoder
+from ...model.experts import MLP
+from ...model.parameters import Linear, Source, Table
+from ...model.step import attention_heads, kv_heads, query_heads
+from .machine import Machine
 from .options import Options
-from .plan import SCORED_ROWS, Limits
+from .plan import PAGES_COLUMN, SCORED_ROWS, Limits
 
 GIB = 2**30
-GPU_MEMORY_FRACTION = 0.9
 GPU_SCRATCH_BYTES = GIB // 2  # for the parts that kernels split their work into
-CPU_POOL_BYTES = GIB  # a CPU shares its memory with everything else on the machine
+CPU_POOL_BYTES = GIB  # of a host; a CPU shares its memory with everything else on the machine
 
 
-def choose_limits(decoder: Decoder, options: Options, *, on_cpu: bool, budget: int) -> Limits:
-    """`budget` is the bytes that weights, pool and working memory may take together."""
-    config = decoder.config
-    if (options.max_context or 0) > config.max_context:
-        raise ValueError(f"--max-context is {options.max_context}, but the model was made for {config.max_context}")
-    step_tokens = options.max_step_tokens or (256 if on_cpu else 8192)
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, on each device."""
+
+    limits: Limits
+    weights: int
+    working: int
+    page: int
+    fault: str | None  # why it does not fit
+
+    @property
+    def pool(self) -> int:
+        return self.limits.pages * self.page
+
+    @property
+    def kv_tokens(self) -> int:
+        """Distinct ones, in the whole replica."""
+        return self.limits.ranks * self.limits.pages * self.limits.page_size
+
+
+def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
+    """The options count the whole replica, and each dp rank gets an equal part."""
+    config, ranks, on_cpu = decoder.config, decoder.layout.mesh.dp, machine.on_cpu
     # Kernels skip padding, so a CPU, where compiling is slow beside the rest of start-up, has few buckets.
     limits = Limits(
         vocab=config.vocab,
         page_size=PAGE_SIZE,
         pages=0,
-        slots=options.max_running or (64 if on_cpu else 256),
+        slots=math.ceil((options.max_running or (64 if on_cpu else 256)) / ranks),
         max_context=options.max_context or config.max_context,
-        step_tokens=step_tokens,
+        step_tokens=math.ceil(step_tokens(options, machine) / ranks),
         smallest_bucket=1 if on_cpu else 8,
         bucket_ratio=4 if on_cpu else 2,
+        ranks=ranks,
     )
-
-    fixed, page = weight_bytes(decoder) + working_bytes(decoder, limits, on_cpu=on_cpu), page_bytes(decoder)
-    pages = room = (budget - fixed) // page
+    weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
+    page = size_of(decoder.pool_shapes(1))
+    pages = room = (machine.budget - weights - working) // page
     if options.kv_tokens:
-        pages = limits.pages_for(options.kv_tokens)
+        pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))
     elif on_cpu and not options.memory_fraction:
-        pages = min(pages, CPU_POOL_BYTES // page, limits.slots * limits.pages_for(limits.max_context))
-    pages = max(pages, 1)
+        most = CPU_POOL_BYTES // machine.per_host // page, limits.slots * limits.pages_for(limits.max_context)
+        pages = min(pages, *most)
+    pages, fault = max(pages, 1), None
     if pages > room:
-        raise ValueError(
-            f"the model needs {fixed / GIB:.2f} GiB and {pages * PAGE_SIZE} KV tokens need {pages * page / GIB:.2f}, "
-            f"but {budget / GIB:.2f} GiB is allowed; see --weights, --kv-dtype, --kv-tokens and --memory-fraction"
+        fault = (
+            f"the model needs {(weights + working) / GIB:.2f} GiB and {ranks * pages * PAGE_SIZE} KV tokens need "
+            f"{pages * page / GIB:.2f}, but {machine.budget / GIB:.2f} GiB is allowed on each device; "
+            "see --weights, --kv-dtype, --kv-tokens and --memory-fraction"
         )
-    if (options.max_context or 0) > pages * PAGE_SIZE:
-        raise ValueError(
-            f"--max-context is {options.max_context}, but the KV pool holds {pages * PAGE_SIZE} tokens; "
-            "see --kv-tokens, --kv-dtype and --memory-fraction"
+    elif (options.max_context or 0) > pages * PAGE_SIZE:
+        fault = (
+            f"--max-context is {options.max_context}, but the KV pool holds {pages * PAGE_SIZE} tokens"
+            f"{' on each dp rank' * (ranks > 1)}; see --kv-tokens, --kv-dtype and --memory-fraction"
         )
-    return dataclasses.replace(limits, pages=pages, max_context=min(limits.max_context, pages * PAGE_SIZE))
+    pages = max(min(pages, room), 0)
+    limits = dataclasses.replace(limits, pages=pages, max_context=min(limits.max_context, pages * PAGE_SIZE))
+    return Footprint(limits, weights, working, page, fault)
 
 
-def weight_bytes(decoder: Decoder) -> int:
-    return _bytes(nnx.state(decoder))
+def step_tokens(options: Options, machine: Machine) -> int:
+    return options.max_step_tokens or (256 if machine.on_cpu else 8192)
 
 
-def page_bytes(decoder: Decoder) -> int:
-    return _bytes(jax.eval_shape(lambda: decoder.empty_pool(1)))
+def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
+    """An upper estimate of a step's activations, the slots' tables, and the logits of the two steps in flight."""
+    config, size = decoder.config, 4 if on_cpu else jnp.dtype(decoder.dtype).itemsize  # a CPU's kernels widen rows
+
+    def mlp_row(mlp: MLP) -> int:
+        """The bytes for each token of one rank."""
+        copies = config.routing.per_token if config.routing and mlp.down.source.role == "experts" else 1
+        chosen = copies * (2 * config.hidden + 4 * mlp.down.shape[3]) * size
+        return mlp.split.ranks * (chosen + config.hidden * (4 + size))
+
+    mlp = max(mlp_row(module) for _, module in nnx.iter_modules(decoder) if isinstance(module, MLP))
+    shape, heads = config.attention, attention_heads(config, decoder.layout).queries
+    attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
+    per_token = max(mlp, attention) + 4 * (3 * config.hidden + (2 * config.indexer.top if config.indexer else 0))
+    tables = limits.slots * (PAGES_COLUMN + limits.pages_for(limits.max_context) + config.vocab)
+    logits = 6 * max(limits.slots, SCORED_ROWS) * config.vocab
+    return limits.step_tokens * per_token + 4 * (tables + logits) + (0 if on_cpu else GPU_SCRATCH_BYTES)
 
 
-def working_bytes(decoder: Decoder, limits: Limits, *, on_cpu: bool) -> int:
-    """An upper estimate of a step's activations, and of the logits of the two steps that are in flight."""
-    config = decoder.config
-    routing, shape = config.routing, config.attention
-    mlp = max(3 * config.mlp_width, routing.per_token * (2 * config.hidden + 3 * routing.width) if routing else 0)
-    attention = 4 * shape.heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim)
-    per_token = max(mlp, attention) + 4 * config.hidden
-    floats = limits.step_tokens * per_token + 8 * max(limits.slots, SCORED_ROWS) * config.vocab
-    return 4 * floats + (0 if on_cpu else GPU_SCRATCH_BYTES)
+def weight_copies(source: Source, part: int) -> int:
+    """How many devices hold each value of one tensor of a parameter."""
+    cuts = source.experts, *source.parts[part][1]
+    return source.stack.layout.mesh.devices // math.prod(cut.split.ways // cut.copies for cut in cuts)
 
 
-def host_memory() -> int:
-    """The machine's memory, or its container's limit."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return physical
+def kv_copies(decoder: Decoder) -> int:
+    """How many devices hold each cached value."""
+    shape, layout = decoder.config.attention, decoder.layout
+    if not isinstance(shape, GroupedQuery):
+        return layout.mesh.tp
+    return layout.mesh.tp // query_heads(decoder.config, layout).split.ways * kv_heads(shape, layout).copies
 
 
-def _bytes(tree: Any) -> int:
+def own_size(holder: Linear | Table) -> int:
+    """Without a matrix's bias, which is a holder too."""
+    return size_of((holder.weights if isinstance(holder, Linear) else holder.values).get_value())
+
+
+def size_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

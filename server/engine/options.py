@@ -1,6 +1,11 @@
 """What an engine can be told at start-up: the flags of `ascua serve`, and the arguments of `ascua.Engine`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from ...sharding.mesh import format_axes, parse_axes
+from ...sharding.rules import read_rules
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -11,7 +16,10 @@ CHOICES = {
     "dtype": ("auto", "bf16", "float32"),
     "kernels": ("auto", "reference", "interpret"),
 }
-COUNTS = ("kv_tokens", "max_context", "max_running", "max_step_tokens", "layers")
+COUNTS = ("kv_tokens", "max_context", "max_running", "max_step_tokens", "layers", "cpu_devices", "hosts")
+SECONDS = ("queue_timeout", "join_timeout", "host_timeout")
+MOST_SECONDS = 10**6
+MOST_CPU_DEVICES = 256
 ALIASES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp32": "float32"}  # as other servers spell them
 
 
@@ -31,6 +39,15 @@ class Options:
     max_step_tokens: int | None = None
     layers: int | None = None
     random_weights: bool = False
+    queue_timeout: float = 600
+    mesh: Any = None  # "dp=2,tp=4", or a mapping; kept as the text
+    sharding: Any = None  # a TOML file or a mapping; kept as the whole table of rules
+    cpu_devices: int | None = None
+    coordinator: str | None = None
+    hosts: int | None = None
+    host_index: int | None = None
+    join_timeout: float = 600
+    host_timeout: float = 30
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -46,6 +63,26 @@ class Options:
             raise ValueError(f"--memory-fraction must be above 0 and at most 1, not {self.memory_fraction}")
         if self.kernels == "interpret" and self.dtype == "float32":
             raise ValueError("--kernels interpret runs the Pallas kernels, which do not take --dtype float32")
+        for name in SECONDS:
+            if not 1 <= getattr(self, name) <= MOST_SECONDS:
+                raise ValueError(f"{flag(name)} must be from 1 to {MOST_SECONDS} seconds, not {getattr(self, name)}")
+        if (self.cpu_devices or 1) > MOST_CPU_DEVICES:
+            raise ValueError(f"--cpu-devices must be at most {MOST_CPU_DEVICES}, not {self.cpu_devices}")
+        if self.mesh is not None:
+            text = format_axes(self.mesh) if isinstance(self.mesh, Mapping) else str(self.mesh)
+            object.__setattr__(self, "mesh", format_axes(parse_axes(text)))
+        object.__setattr__(self, "sharding", read_rules(self.sharding or {}))
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """Those of the mesh that are given."""
+        return parse_axes(self.mesh) if self.mesh else {}
+
+    @property
+    def storages(self) -> dict[Any, Any]:
+        """The storage that is asked for, by the role of a tensor."""
+        choices = {"experts": self.weights, "dense": self.dense_weights}
+        return {role: {"bf16": "bfloat16"}.get(choice, choice) for role, choice in choices.items() if choice != "auto"}
 
 
 def flag(name: str) -> str:

@@ -107,6 +107,7 @@ class StepResult(NamedTuple):
     tokens: np.ndarray | None  # [ranks, rows]; negative where the logits were not finite
     ranked: Ranked | None
     scored: list[Ranked]  # one for each of the plan's blocks
+    load: np.ndarray | None = None  # [devices, layers]: the rows that experts had, if the programs count them
 
 
 def settings_columns(request: Request) -> dict[int, int]:

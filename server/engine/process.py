@@ -1,6 +1,7 @@
 """The server's handle on its engine process."""
 
 import asyncio
+import contextlib
 import socket
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Self
 from . import wire
 from .messages import Capacity, Request
 from .options import Options
+
+DISMISSAL_SECONDS = 20.0
 
 
 class EngineDied(RuntimeError):
@@ -20,6 +23,8 @@ class EngineProcess:
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
+        self._pinging: asyncio.Task[None] | None = None  # in a cluster
+        self.drain_wanted = asyncio.Event()  # by another host
 
     @classmethod
     async def spawn(cls) -> Self:
@@ -30,8 +35,10 @@ class EngineProcess:
             process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()])
         return cls(process, *await asyncio.open_connection(sock=ours))
 
-    async def load(self, folder: Path, options: Options) -> Capacity:
-        self._writer.write(wire.frame(wire.Start(str(folder), options)))
+    async def load(self, model: str, folder: Path, options: Options) -> Capacity:
+        self._writer.write(wire.frame(wire.Start(model, str(folder), options)))
+        if (options.hosts or 1) > 1:
+            self._pinging = asyncio.create_task(self._ping(options.host_timeout / 5))
         reply = await self._receive()
         if isinstance(reply, wire.Refused):
             raise ValueError(reply.reason)
@@ -45,21 +52,37 @@ class EngineProcess:
         self._writer.write(wire.frame(wire.Abort(ids)))
 
     async def report(self) -> wire.Report:
-        reply = await self._receive()
+        while isinstance(reply := await self._receive(), wire.Drain):
+            self.drain_wanted.set()
         assert isinstance(reply, wire.Report)
         return reply
 
-    async def stop(self) -> None:
+    async def stop(self, *, is_sound: bool) -> None:
+        """A sound engine first dismisses the other hosts, which otherwise take its exit for a failure."""
+        if self._pinging:
+            if is_sound:
+                self._writer.write(wire.frame(wire.Stop()))
+                with contextlib.suppress(TimeoutError, ConnectionError):
+                    await asyncio.wait_for(self._reader.read(), DISMISSAL_SECONDS)
+            self._pinging.cancel()
         if self._process.returncode is None:
             self._process.kill()  # it holds nothing that needs saving, and may be frozen
         await self._process.wait()
         self._writer.close()
 
+    async def _ping(self, seconds: float) -> None:
+        while not self._writer.is_closing():
+            self._writer.write(wire.frame(wire.Ping()))
+            await asyncio.sleep(seconds)
+
     async def _receive(self) -> wire.Reply:
         try:
             header = await self._reader.readexactly(wire.HEADER.size)
-            return wire.replies.decode(await self._reader.readexactly(*wire.HEADER.unpack(header)))
+            reply = wire.replies.decode(await self._reader.readexactly(*wire.HEADER.unpack(header)))
         except (asyncio.IncompleteReadError, ConnectionError) as error:
             status = await self._process.wait()
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineDied(f"the engine process {cause}") from error
+        if isinstance(reply, wire.Failed):
+            raise EngineDied(reply.reason)
+        return reply

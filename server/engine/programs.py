@@ -1,4 +1,7 @@
-"""The pure functions that run on the device. Each sees one rank: its uploads have a leading axis of length 1."""
+"""The pure functions that run on the device. Each sees one device, and takes its own rank's part of an upload.
+
+A rank's devices all sample, from the same logits and seeds, so they need not tell each other what they drew.
+"""
 
 from typing import NamedTuple
 
@@ -12,6 +15,7 @@ from ...kernels.batch import Batch
 from ...model import sampling
 from ...model.decoder import Decoder
 from ...model.step import Pool
+from ...sharding.split import EVERY_AXIS
 from . import plan
 from .messages import MAX_TOP_LOGPROBS
 
@@ -40,11 +44,12 @@ class Rows(NamedTuple):
 
 
 class Programs:
-    def __init__(self, decoder: Decoder, kernels: Kernels, limits: plan.Limits) -> None:
+    def __init__(self, decoder: Decoder, kernels: Kernels, limits: plan.Limits, *, count_load: bool = False) -> None:
         # Walking a module on every call costs milliseconds, so programs take its leaves.
         self._graph, state = nnx.split(decoder)
         self.weight_shapes, self._structure = jax.tree.flatten(state)
-        self.kernels, self.limits = kernels, limits
+        self.kernels, self.limits, self._count_load = kernels, limits, count_load
+        self._devices = decoder.layout.mesh.devices
 
     def empty_state(self) -> tuple[Pool, Tables, Drawn]:
         limits = self.limits
@@ -60,33 +65,30 @@ class Programs:
         )
 
     def write(self, tables: Tables, writes: jax.Array) -> Tables:
-        slots, columns, values = writes[0].T
-        pages_slots = jnp.where(columns < plan.PAGES_COLUMN, self.limits.slots, slots)
-        return Tables(
-            tables.settings.at[slots, columns].set(values, mode="drop"),
-            tables.pages.at[pages_slots, columns - plan.PAGES_COLUMN].set(values, mode="drop"),
-        )
+        return self._write(tables, self._own(writes))
 
     def set_history(self, drawn: Drawn, upload: jax.Array) -> Drawn:
-        return drawn._replace(history=drawn.history.at[upload[0, 0]].set(upload[0, 1:], mode="drop"))
+        own = self._own(upload)
+        return drawn._replace(history=drawn.history.at[own[0]].set(own[1:], mode="drop"))
 
     def forward(
         self, bucket: int, pool: Pool, tables: Tables, weights: Leaves, last: jax.Array, upload: jax.Array
-    ) -> tuple[Pool, Tables, jax.Array, jax.Array, Rows]:
+    ) -> tuple[Pool, Tables, jax.Array, jax.Array, Rows, jax.Array | None]:
         """Also gives the hidden states of all tokens [bucket, hidden], and of the rows to sample [slots, hidden]."""
-        step = self.limits.unpack(upload[0], bucket)
-        tables = self.write(tables, step.writes[None])
+        step = self.limits.unpack(self._own(upload), bucket)
+        tables = self._write(tables, step.writes)
         batch = Batch(step.query_starts, step.context_lengths, step.slots, tables.pages, bucket)
         fed_back = jnp.maximum(last[step.slots[batch.sequence_of_rows()]], 0)
         tokens = jnp.where(step.tokens == plan.LAST_SAMPLED, fed_back, step.tokens)
-        hidden, pool = self._decoder(weights)(tokens, batch, pool, self.kernels)
+        hidden, pool, load = self._decoder(weights)(tokens, batch, pool, self.kernels)
 
         sequences = len(step.sampled)
         sampled = jnp.pad(step.sampled, (0, self.limits.slots - sequences), constant_values=sequences)
         rows = Rows(
             jnp.where(sampled < sequences, step.slots[sampled], self.limits.slots), step.context_lengths[sampled]
         )
-        return pool, tables, hidden, hidden[step.query_starts[sampled + 1] - 1], rows
+        loads = (lax.all_gather(load, EVERY_AXIS) if self._devices > 1 else load[None]) if self._count_load else None
+        return pool, tables, hidden, hidden[step.query_starts[sampled + 1] - 1], rows, loads
 
     def logits(self, bucket: int, weights: Leaves, hidden: jax.Array, rows: Rows) -> jax.Array:
         return self._decoder(weights).logits(hidden[:bucket], jnp.sum(rows.slots < self.limits.slots), self.kernels)
@@ -105,17 +107,32 @@ class Programs:
             drawn.last.at[slots].set(tokens, mode="drop"),
             drawn.history.at[slots, tokens].add(2, mode="drop"),
         )
-        return Drawn(last, history), tokens[None]
+        return Drawn(last, history), self._of_all_ranks(tokens)
 
     def rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
-        return jax.tree.map(lambda array: array[None], sampling.rank(logits, tokens[0], MAX_TOP_LOGPROBS))
+        return jax.tree.map(self._of_all_ranks, sampling.rank(logits, self._own(tokens), MAX_TOP_LOGPROBS))
 
     def gather_scored(self, hidden: jax.Array, block: jax.Array) -> jax.Array:
-        return hidden[block[0, :, 0]]
+        return hidden[self._own(block)[:, 0]]
 
     def score(self, weights: Leaves, hidden: jax.Array, block: jax.Array) -> sampling.Ranking:
-        logits = self._decoder(weights).logits(hidden, jnp.sum(block[0, :, 0] >= 0), self.kernels)
+        logits = self._decoder(weights).logits(hidden, jnp.sum(self._own(block)[:, 0] >= 0), self.kernels)
         return self.rank(logits, block[..., 1])
+
+    def _own(self, upload: jax.Array) -> jax.Array:
+        return upload[lax.axis_index("dp") if self.limits.ranks > 1 else 0]
+
+    def _of_all_ranks(self, result: jax.Array) -> jax.Array:
+        """The leader reads results from its own first device."""
+        return lax.all_gather(result, "dp") if self.limits.ranks > 1 else result[None]
+
+    def _write(self, tables: Tables, writes: jax.Array) -> Tables:
+        slots, columns, values = writes.T
+        pages_slots = jnp.where(columns < plan.PAGES_COLUMN, self.limits.slots, slots)
+        return Tables(
+            tables.settings.at[slots, columns].set(values, mode="drop"),
+            tables.pages.at[pages_slots, columns - plan.PAGES_COLUMN].set(values, mode="drop"),
+        )
 
     def _decoder(self, weights: Leaves) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))

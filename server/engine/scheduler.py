@@ -12,14 +12,13 @@ from .plan import SCORED_ROWS, Limits, Ranked, StepPlan, StepResult
 from .rank import Rank, Work
 from .sequence import Sequence
 
-QUEUE_SECONDS = 600.0  # the longest that a request waits for its first step
-
 
 class Scheduler:
     """Plans may run ahead of results. Each plan is committed once, in the order made."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
-        self.limits, self.clock = limits, clock
+    def __init__(self, limits: Limits, queue_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        """`queue_seconds` is the longest that a request waits for its first step."""
+        self.limits, self.queue_seconds, self.clock = limits, queue_seconds, clock
         self.ranks = [Rank(limits) for _ in range(limits.ranks)]
         self.sequences: dict[int, Sequence] = {}
         self._uncommitted: deque[list[Work]] = deque()
@@ -36,7 +35,7 @@ class Scheduler:
             self.ranks[sequence.rank].release(sequence)
 
     def expire(self) -> list[Output]:
-        deadline, expired = self.clock() - QUEUE_SECONDS, []
+        deadline, expired = self.clock() - self.queue_seconds, []
         for rank in self.ranks:
             for sequence in rank.waiting:  # the preempted, then the rest by age
                 if sequence.admitted is None:

@@ -1,132 +1,123 @@
-"""From a folder and options to an engine that has run its first step."""
+"""From a model's small files and the options, to devices that hold the model. Every host goes the same way."""
 
+import dataclasses
 import logging
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ...checkpoints.folder import read_config, read_quantisation
-from ...checkpoints.load import describe_decoder, fill_decoder
+from ... import __version__
+from ...checkpoints.describe import describe_decoder
+from ...checkpoints.folder import fetch_weights, read_config, read_quantisation
+from ...checkpoints.load import fill_decoder
 from ...checkpoints.opening import open_checkpoint
 from ...checkpoints.random import random_checkpoint
-from ...checkpoints.stored import Checkpoint, holders
+from ...checkpoints.stored import Checkpoint, fingerprint, linears
 from ...kernels.backend import Kernels
 from ...kernels.cache import cache_dir
 from ...kernels.check import Needs
-from ...kernels.choose import choose_kernels
+from ...kernels.choose import choose_kernels, verified
 from ...kernels.weights import Storage
+from ...model.config import Config
 from ...model.decoder import Decoder
-from ...model.parameters import Linear, Role
 from ...model.step import attention_heads, index_heads
+from ...sharding.devices import Devices
 from ..logs import progress_bar
-from . import memory
+from .compiling import Compiler
 from .core import Core
+from .hosts import Hosts
+from .machine import Machine, claim_machine
+from .meshes import Candidate, Planner, allowed_meshes
 from .messages import Request
-from .options import Options
-from .plan import Limits
+from .options import Options, flag
 from .programs import Programs
-from .runner import Runner, compile_programs
+from .runner import Runner
 from .scheduler import Scheduler
+from .summary import log_summary
 
 log = logging.getLogger(__name__)
 
+OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout")
 
-def start_core(folder: Path, options: Options) -> Core:
-    started = time.monotonic()
-    device, budget = _claim_device(options)
-    checkpoint, decoder = open_model(folder, options)
-    _keep_compiled_programs()
-    kernels = choose_kernels(options.kernels, device, needs_of(decoder))
-    lay_out(decoder, kernels)
-    limits = memory.choose_limits(decoder, options, on_cpu=device.platform == "cpu", budget=budget)
-    log.info("Kernels: %s, on %s", kernels.name, device.device_kind)
-    _log_sizes(decoder, limits)
 
-    programs = Programs(decoder, kernels, limits)
-    with ThreadPoolExecutor(1) as thread, progress_bar("Loading and compiling") as advance:
-        compiling = thread.submit(compile_programs, programs)
-        fill_decoder(decoder, checkpoint, kernels, advance)
-        runner = Runner(programs, compiling.result(), jax.tree.leaves(nnx.state(decoder)))
-    _run_one_step(Core(Scheduler(limits), runner))
+def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> Core:
+    """The leader's engine, once it has run its first step."""
+    started, runner = time.monotonic(), start_runner(model, folder, options, hosts)
+    trial, core = (Core(Scheduler(runner.limits, options.queue_timeout), runner, hosts.send_plan) for _ in range(2))
+    trial.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
+    while trial.is_busy:
+        trial.step()
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
-    return Core(Scheduler(limits), runner)
+    return core
 
 
-def open_model(folder: Path, options: Options) -> tuple[Checkpoint, Decoder]:
-    """The decoder holds only shapes."""
-    config, wanted = read_config(folder, options.layers), wanted_storages(options)
+def start_runner(model: str, folder: Path, options: Options, hosts: Hosts) -> Runner:
+    config = read_config(folder, options.layers)
+    machine = start_machine(config, options, hosts)
+    allowed_meshes(config, options, machine)
     if not options.random_weights:
-        checkpoint = open_checkpoint(folder, config)
-    elif published := read_quantisation(folder):
-        # Publishers quantise everything to eight bits, but only the experts to four.
-        stored: dict[Role, Storage] = {"experts": published, "dense": "fp8" if published == "fp8" else "bfloat16"}
-        checkpoint = random_checkpoint(config, stored | wanted)
-    else:
-        checkpoint = random_checkpoint(config, wanted)
-    dtype = jnp.float32 if options.dtype == "float32" else jnp.bfloat16
-    kv_dtype = {"auto": dtype, "bf16": jnp.bfloat16, "fp8": jnp.float8_e4m3fn}[options.kv_dtype]
-    return checkpoint, describe_decoder(checkpoint, config, wanted, dtype, kv_dtype)
+        fetch_weights(model, folder)
+    checkpoint, whole = open_model(folder, config, options)
+    if hosts.count > 1:
+        hosts.agree({"the weights' fingerprint": fingerprint(checkpoint)})
+    chosen, kernels = choose_mesh(whole, options, machine)
+    hosts.agree({"the kernels": "cpu" if kernels.name.startswith("cpu") else kernels.name})
+    log_summary(chosen, kernels, machine, options)
+    runner = load_runner(checkpoint, chosen, kernels)
+    hosts.exchange(None)  # a collective does not wait long for a host that is still loading
+    return runner
 
 
-def wanted_storages(options: Options) -> dict[Role, Storage]:
-    storages: dict[str, Storage] = {"bf16": "bfloat16", "fp8": "fp8", "int4": "int4"}
-    choices: dict[Role, str] = {"experts": options.weights, "dense": options.dense_weights}
-    return {role: storages[choice] for role, choice in choices.items() if choice != "auto"}
-
-
-def needs_of(decoder: Decoder) -> Needs:
-    matrices: frozenset[tuple[Storage, int]] = frozenset((each.storage, each.shape[3]) for each in _linears(decoder))
-    return Needs(
-        decoder.dtype, decoder.kv_dtype, attention_heads(decoder.config), matrices, index_heads(decoder.config)
+def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:
+    hosts.agree(
+        {"the version of Ascua": __version__, "the version of JAX": jax.__version__}
+        | {flag(name): value for name, value in vars(options).items() if name not in OWN_TO_A_HOST}
+        | {f"the model's {name}": value for name, value in vars(config).items()}
     )
-
-
-def lay_out(decoder: Decoder, kernels: Kernels) -> None:
-    for linear in _linears(decoder):
-        linear.store_as(linear.storage, kernels)
-
-
-def _linears(decoder: Decoder) -> list[Linear]:
-    return [holder for holder in holders(decoder) if isinstance(holder, Linear)]
-
-
-def _log_sizes(decoder: Decoder, limits: Limits) -> None:
-    def formats(role: Role) -> str:
-        return " and ".join(sorted({each.storage for each in _linears(decoder) if each.source.role == role})) or "none"
-
-    weights, pool = memory.weight_bytes(decoder) / memory.GIB, limits.pages * memory.page_bytes(decoder) / memory.GIB
-    tokens, kv = limits.pages * limits.page_size, jnp.dtype(decoder.kv_dtype).name
-    log.info("Weights: %.2f GiB; experts or MLPs %s, the rest %s", weights, formats("experts"), formats("dense"))
-    log.info("KV pool: %d tokens of %s in %.2f GiB; longest context %d", tokens, kv, pool, limits.max_context)
-    if any(linear.storage == "nvfp4" for linear in _linears(decoder)):
-        log.warning("NVFP4 weights use the slow reference matmul. --weights int4 requantises them, and is fast.")
-
-
-def _claim_device(options: Options) -> tuple[Any, int]:
-    """The device, and the bytes of it that the engine may use."""
-    # JAX reserves this share of a GPU when it first looks at one, and never grows past it.
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(options.memory_fraction or memory.GPU_MEMORY_FRACTION)
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
-        return device, int(memory.host_memory() * (options.memory_fraction or 1))
-    stats = device.memory_stats()
-    return device, stats["bytes_limit"] - stats["bytes_in_use"]
-
-
-def _keep_compiled_programs() -> None:
+    machine = claim_machine(options, hosts)
+    if options.kernels == "interpret" and machine.devices > 1:
+        raise ValueError(f"--kernels interpret runs on one device, but there are {machine.devices}")
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return machine
 
 
-def _run_one_step(core: Core) -> None:
-    core.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
-    while core.is_busy:
-        core.step()
+def open_model(folder: Path, config: Config, options: Options) -> tuple[Checkpoint, Decoder]:
+    """The decoder is for one device, and holds only shapes."""
+    if options.random_weights:
+        checkpoint = random_checkpoint(config, read_quantisation(folder), options.storages)
+    else:
+        checkpoint = open_checkpoint(folder, config)
+    dtype = jnp.float32 if options.dtype == "float32" else jnp.bfloat16
+    kv_dtype = {"auto": dtype, "bf16": jnp.bfloat16, "fp8": jnp.float8_e4m3fn}[options.kv_dtype]
+    return checkpoint, describe_decoder(checkpoint, config, options.storages, dtype, kv_dtype)
+
+
+def choose_mesh(whole: Decoder, options: Options, machine: Machine) -> tuple[Candidate, Kernels]:
+    """Kernels are checked at the shapes that the mesh gives them."""
+    planner = Planner(whole, options, machine, choose_kernels(options.kernels, jax.local_devices()[0], whole.dtype))
+    chosen = planner.choose()
+    if planner.kernels.name == "hopper":
+        planner = dataclasses.replace(planner, kernels=verified(planner.kernels, needs_of(chosen.decoder)))
+        chosen = planner.consider(chosen.mesh)  # the reference has a layout of its own
+    return chosen, planner.kernels
+
+
+def load_runner(checkpoint: Checkpoint, chosen: Candidate, kernels: Kernels, *, count_load: bool = False) -> Runner:
+    devices = Devices(sorted(jax.devices(), key=lambda device: device.process_index), chosen.mesh.dp)
+    programs = Programs(chosen.decoder, kernels, chosen.footprint.limits, count_load=count_load)
+    with ThreadPoolExecutor(1) as thread, progress_bar("Loading and compiling") as advance:
+        compiling = thread.submit(Compiler(programs, devices).compile_all)
+        fill_decoder(chosen.decoder, checkpoint, kernels, devices, advance)
+        return Runner(programs, devices, compiling.result(), jax.tree.leaves(nnx.state(chosen.decoder)))
+
+
+def needs_of(decoder: Decoder) -> Needs:
+    matrices: frozenset[tuple[Storage, int]] = frozenset((each.storage, each.shape[3]) for each in linears(decoder))
+    heads = attention_heads(decoder.config, decoder.layout)
+    return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(decoder.config))

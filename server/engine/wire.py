@@ -11,6 +11,7 @@ HEADER = struct.Struct("<Q")
 
 
 class Start(msgspec.Struct, tag=True):
+    model: str
     folder: str
     options: Options
 
@@ -23,12 +24,28 @@ class Abort(msgspec.Struct, tag=True):
     ids: list[int]
 
 
+class Ping(msgspec.Struct, tag=True):
+    """In a cluster, shows that the server has not frozen."""
+
+
+class Stop(msgspec.Struct, tag=True):
+    """Dismisses the other hosts."""
+
+
 class Ready(msgspec.Struct, tag=True):
     capacity: Capacity
 
 
 class Refused(msgspec.Struct, tag=True):
     reason: str
+
+
+class Failed(msgspec.Struct, tag=True):
+    reason: str
+
+
+class Drain(msgspec.Struct, tag=True):
+    """Another host was told to stop."""
 
 
 class Report(msgspec.Struct, tag=True):
@@ -38,8 +55,8 @@ class Report(msgspec.Struct, tag=True):
     stats: Stats
 
 
-Command = Start | Submit | Abort
-Reply = Ready | Refused | Report
+Command = Start | Submit | Abort | Ping | Stop
+Reply = Ready | Refused | Failed | Drain | Report
 commands = msgspec.msgpack.Decoder(Command)
 replies = msgspec.msgpack.Decoder(Reply)
 

@@ -3,51 +3,91 @@
 Run as `python -m ascua.server.engine.worker FD`, where FD is its end of a socket pair. It lives as long as the other.
 """
 
+import contextlib
 import os
 import queue
 import signal
 import socket
 import sys
 import threading
+import time
+import traceback
 from pathlib import Path
+from typing import NoReturn
 
 import jax.monitoring
 
 from ..logs import show_logs
 from . import wire
 from .core import Core
+from .follower import CAUSE_SECONDS
+from .hosts import Hosts, give_up
 from .startup import start_core
+
+
+class Link:
+    """To the server."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket, self._sending = socket.socket(fileno=descriptor), threading.Lock()
+        self._inbox: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def take(self, seconds: float | None) -> list[wire.Command]:
+        """All that has come, or comes first within `seconds`."""
+        commands = []
+        with contextlib.suppress(queue.Empty):
+            commands.append(self._inbox.get(timeout=seconds))
+            while not self._inbox.empty():
+                commands.append(self._inbox.get())
+        return commands
+
+    def send(self, reply: wire.Reply) -> None:
+        with self._sending:
+            self._socket.sendall(wire.frame(reply))
+
+    def end_with(self, reply: wire.Refused | wire.Failed) -> NoReturn:
+        try:
+            self.send(reply)
+        finally:
+            os._exit(1)  # the main thread may be deep in a step or a compilation
+
+    def _receive(self) -> None:
+        stream = self._socket.makefile("rb")
+        try:
+            while header := stream.read(wire.HEADER.size):
+                command = wire.commands.decode(stream.read(*wire.HEADER.unpack(header)))
+                if isinstance(command, wire.Start) and (command.options.hosts or 1) > 1:
+                    self._socket.settimeout(command.options.host_timeout)
+                if not isinstance(command, wire.Ping):
+                    self._inbox.put(command)
+        except TimeoutError:
+            give_up("the server's HTTP process has frozen")
+        finally:
+            os._exit(0)
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # the server decides when work is drained
     show_logs()
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    inbox: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(channel, inbox), daemon=True).start()
-
-    start = inbox.get()
+    link = Link(int(sys.argv[1]))
+    (start,) = link.take(None)
     assert isinstance(start, wire.Start)
     try:
-        core = start_core(Path(start.folder), start.options)
+        hosts = Hosts(start.options, on_loss=lambda reason: link.end_with(wire.Failed(reason)))
+        core = start_core(start.model, Path(start.folder), start.options, hosts)
     except (ValueError, OSError, NotImplementedError) as error:
-        channel.sendall(wire.frame(wire.Refused(str(error))))
-        return
-    channel.sendall(wire.frame(wire.Ready(core.capacity)))
-    _serve(core, inbox, channel)
-
-
-def _receive(channel: socket.socket, inbox: queue.SimpleQueue[wire.Command]) -> None:
-    stream = channel.makefile("rb")
+        link.end_with(wire.Refused(str(error)))
+    link.send(wire.Ready(core.capacity))
     try:
-        while header := stream.read(wire.HEADER.size):
-            inbox.put(wire.commands.decode(stream.read(*wire.HEADER.unpack(header))))
-    finally:
-        os._exit(0)  # the main thread may be deep in a step or a compilation
+        _serve(core, hosts, link)
+    except Exception:
+        time.sleep(CAUSE_SECONDS * (hosts.count > 1))
+        raise
 
 
-def _serve(core: Core, inbox: queue.SimpleQueue[wire.Command], channel: socket.socket) -> None:
+def _serve(core: Core, hosts: Hosts, link: Link) -> NoReturn:
     compilations = 0
 
     def count_compilation(event: str, duration_secs: float, **_: object) -> None:
@@ -56,16 +96,18 @@ def _serve(core: Core, inbox: queue.SimpleQueue[wire.Command], channel: socket.s
 
     jax.monitoring.register_event_duration_secs_listener(count_compilation)
     while True:
-        if not core.is_busy:
-            _apply(inbox.get(), core)
-        while not inbox.empty():
-            _apply(inbox.get(), core)
-        outputs, stats = core.step(), core.scheduler.stats()
-        stats.compilations = compilations
-        channel.sendall(wire.frame(wire.Report(outputs, stats)))
+        commands = link.take(0 if core.is_busy else 0.2)
+        for command in commands:
+            _apply(command, core, hosts)
+        if hosts.is_drain_wanted():
+            link.send(wire.Drain())
+        if commands or core.is_busy:
+            outputs, stats = core.step(), core.scheduler.stats()
+            stats.compilations = compilations
+            link.send(wire.Report(outputs, stats))
 
 
-def _apply(command: wire.Command, core: Core) -> None:
+def _apply(command: wire.Command, core: Core, hosts: Hosts) -> None:
     match command:
         case wire.Submit(requests):
             for request in requests:
@@ -73,9 +115,17 @@ def _apply(command: wire.Command, core: Core) -> None:
         case wire.Abort(ids):
             for id in ids:
                 core.scheduler.end(id)
-        case wire.Start():
+        case wire.Stop():
+            core.finish()
+            hosts.dismiss()
+            os._exit(0)
+        case _:
             raise RuntimeError("the engine was started twice")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # an ordinary exit would wait for the other hosts

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import save_file
 
 import ascua
 from ascua.checkpoints.convert import convert
 from ascua.checkpoints.folder import find_model
 from ascua.checkpoints.orbax import open_converted
-from support import releases
+from support import packing, releases
 from support.live import COMMAND
 from support.loading import load
 from support.oracle import assert_matches, recorded
@@ -61,13 +62,24 @@ def test_an_interrupted_conversion_is_refused_and_can_be_run_again(tiny_model, t
         convert(tiny_model, tmp_path, {}, lambda share: None)
 
 
+def test_experts_in_different_formats_need_a_choice(tmp_path):
+    source = releases.write_release(tmp_path / "source", "glm-4.7-flash")
+    name, tensors = "model.layers.1.mlp.experts.3.up_proj.", releases.make_release("glm-4.7-flash")[0]
+    packed, _ = packing.block_fp8(tensors[name + "weight"].astype(np.float32))
+    (source / "model.safetensors.index.json").unlink()
+    save_file(tensors | {name + suffix: array for suffix, array in packed.items()}, source / "model.safetensors")
+    with pytest.raises(ValueError, match=r"experts.3.up_proj.weight is fp8 .* choose it with --weights"):
+        convert(source, tmp_path / "copy", {}, lambda share: None)
+    assert not (tmp_path / "copy").exists()
+
+
 def test_format_1_still_opens():
     """Written by the first release. It must never be regenerated."""
     checkpoint = open_converted(Path(__file__).parent / "format-1")
     want = np.tile(np.array([0, 1, -2, 3, -4, 6, -6, 2], np.float32), (16, 4))
     assert sorted(stored.storage for stored in checkpoint.values()) == ["bfloat16", "fp8", "int4", "int4", "nvfp4"]
     for name, stored in checkpoint.items():
-        matrix = jax.tree.map(jax.numpy.asarray, stored.read()).dequantise(0, 0)
+        matrix = jax.tree.map(jax.numpy.asarray, stored.read_all()).dequantise(0, 0)
         np.testing.assert_array_equal(matrix, want * (2 if "experts.1" in name else 1))
 
 

@@ -58,7 +58,7 @@ def test_the_formats_own_test_vectors(folder):
     scales = np.full((128, 1), 2, ml_dtypes.bfloat16)  # one group for a whole row
     change_tensors(folder, as_matrix({"weight_packed": words, "weight_scale": scales}))
     matrix = jax.jit(lambda weights: weights.dequantise(0, 0))(
-        open_checkpoint(folder, read_config(folder))[MATRIX + "weight"].read()
+        open_checkpoint(folder, read_config(folder))[MATRIX + "weight"].read_all()
     )
     assert matrix[5, -16:].tolist() == [0] * 8 + list(range(-16, 0, 2))
 

@@ -57,12 +57,15 @@ def test_a_latent_models_kernels_are_checked_too(operation):
 
 
 def test_other_gpus_get_the_reference(caplog):
-    assert choose_kernels("auto", SimpleNamespace(platform="gpu", compute_capability="8.0"), NEEDS).name == "reference"
+    assert (
+        choose_kernels("auto", SimpleNamespace(platform="gpu", compute_capability="8.0"), jnp.bfloat16).name
+        == "reference"
+    )
     assert "need a Hopper GPU" in caplog.text
 
 
 def test_no_compiler_means_the_reference_and_one_warning(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert choose_kernels("auto", jax.devices()[0], NEEDS).name == "reference"
+    assert choose_kernels("auto", jax.devices()[0], jnp.bfloat16).name == "reference"
     (record,) = caplog.records
     assert "no-such-compiler" in record.getMessage()

@@ -10,6 +10,7 @@ from ascua.checkpoints.load import fill_decoder
 from ascua.kernels import cpu, hopper, reference
 from ascua.kernels.batch import Batch
 from ascua.model.decoder import find_repeats
+from ascua.sharding.devices import Devices
 from support import releases, tiny
 from support.shapes import WIDE, describe
 
@@ -26,12 +27,12 @@ def test_layers_fold_into_loops():
 def run_step(folder, config, kernels, context, **options):
     """Hidden states of a decode at `context` and of a chunk of a prefill, over a cache of random rows."""
     checkpoint, decoder = describe(folder, config, kernels, **options)
-    fill_decoder(decoder, checkpoint, kernels, lambda share: None)
+    fill_decoder(decoder, checkpoint, kernels, Devices(jax.devices()[:1]), lambda share: None)
     indices = [0, 1, 4], [context, 70], [1, 0], np.arange(80).reshape(2, 40)
     batch = Batch(*(jnp.asarray(array, jnp.int32) for array in indices), tokens=5)
     rng = np.random.default_rng(0)
     pool = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(leaf.dtype), decoder.empty_pool(80))
-    hidden, _ = jax.jit(lambda decoder, *inputs: decoder(*inputs, kernels))(decoder, jnp.arange(5), batch, pool)
+    hidden, *_ = jax.jit(lambda decoder, *inputs: decoder(*inputs, kernels))(decoder, jnp.arange(5), batch, pool)
     return np.asarray(hidden[:4], np.float32)
 
 

@@ -139,9 +139,10 @@ def layer_shapes(config, layer):
     return {f"model.layers.{layer}.{name}": shape for name, shape in shapes.items()}
 
 
-def make_release(name):
+def make_release(name, **changes):
     """The tensors on disk, and the float32 weights that they stand for."""
     config, _, quantised, pack = RELEASES[name]
+    config = config | changes
     shapes = dict.fromkeys(
         ["model.embed_tokens.weight", "lm_head.weight"], (config["vocab_size"], config["hidden_size"])
     )
@@ -162,10 +163,10 @@ def make_release(name):
     return on_disk, weights
 
 
-def write_release(folder, name):
+def write_release(folder, name, **changes):
     config, quantisation, *_ = RELEASES[name]
-    tensors, junk = make_release(name)[0], np.ones(7, ml_dtypes.bfloat16)
-    config = config | {"quantization_config": quantisation}
+    tensors, junk = make_release(name, **changes)[0], np.ones(7, ml_dtypes.bfloat16)
+    config = config | changes | {"quantization_config": quantisation}
     if config.get("num_nextn_predict_layers"):
         tensors[f"model.layers.{config['num_hidden_layers']}.enorm.weight"] = junk
     if name == "kimi-k2":

@@ -6,9 +6,16 @@ import json
 import jax
 import jax.numpy as jnp
 
+from ascua.checkpoints.describe import shard_decoder
+from ascua.checkpoints.folder import read_config
+from ascua.kernels import reference
+from ascua.kernels.gpus import GPUS
 from ascua.server.engine import memory, startup
+from ascua.server.engine.machine import Machine
+from ascua.server.engine.meshes import Planner
 from ascua.server.engine.options import Options
 from ascua.server.engine.programs import Programs
+from ascua.sharding.mesh import Mesh
 
 from .releases import GLM_4, GLM_5, KIMI
 from .tiny import CONFIGS
@@ -41,13 +48,14 @@ WIDE = {
 def describe(folder, config, kernels, **options):
     """A random checkpoint, and its decoder as shapes."""
     (folder / "config.json").write_text(json.dumps(config))
-    checkpoint, decoder = startup.open_model(folder, Options(random_weights=True, **options))
-    startup.lay_out(decoder, kernels)
-    return checkpoint, decoder
+    options = Options(random_weights=True, **options)
+    checkpoint, whole = startup.open_model(folder, read_config(folder, options.layers), options)
+    return checkpoint, shard_decoder(whole, Mesh(), options.sharding, kernels)
 
 
 def limits_of(decoder, gibibytes=4, on_cpu=True, **options):
-    return memory.choose_limits(decoder, Options(**options), on_cpu=on_cpu, budget=gibibytes * memory.GIB)
+    machine = Machine(1, 1, GPUS["h100"], gibibytes * memory.GIB, on_cpu)
+    return Planner(decoder, Options(**options), machine, reference.kernels()).choose().footprint.limits
 
 
 def forward_step(decoder, kernels, limits, tokens):

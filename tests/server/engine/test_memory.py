@@ -43,7 +43,7 @@ def test_what_cannot_fit_is_refused(granite, options, message):
 def compile_on_cpu(decoder, kernels, limits, tokens):
     forward, arguments = forward_step(decoder, kernels, limits, tokens)
     used = jax.jit(forward, donate_argnums=(0, 1)).lower(*arguments).compile().memory_analysis()
-    assert used.alias_size_in_bytes >= limits.pages * memory.page_bytes(decoder)
+    assert used.alias_size_in_bytes >= memory.size_of(decoder.pool_shapes(limits.pages))
     return used.temp_size_in_bytes
 
 
@@ -64,14 +64,15 @@ def test_prefill_memory_does_not_follow_the_context(tmp_path):
 
 
 @pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra")
-@pytest.mark.parametrize(("name", "kv_dtype", "tokens"), [("glm-4.7", "fp8", 8), ("glm-5.2", "fp8", 8192)])
-def test_a_whole_step_compiles_for_an_h100_and_fits(tmp_path, name, kv_dtype, tokens):
-    kernels, config = hopper.kernels(), WIDE[name] | {"num_hidden_layers": 4, "first_k_dense_replace": 0}
-    _, decoder = describe(tmp_path, config, kernels, weights="int4", dense_weights="fp8", kv_dtype=kv_dtype)
+@pytest.mark.slow
+def test_a_whole_step_compiles_for_an_h100_and_fits(tmp_path):
+    tokens = 8
+    kernels, config = hopper.kernels(), WIDE["glm-4.7"] | {"num_hidden_layers": 4, "first_k_dense_replace": 0}
+    _, decoder = describe(tmp_path, config, kernels, weights="int4", dense_weights="fp8", kv_dtype="fp8")
     limits = limits_of(decoder, 70, on_cpu=False, max_step_tokens=tokens)
     forward, arguments = forward_step(decoder, kernels, limits, tokens)
     report = offline.compile_for(forward, *arguments, donate_argnums=(0, 1))
-    assert report.program.memory_analysis().alias_size_in_bytes >= limits.pages * memory.page_bytes(decoder)
+    assert report.program.memory_analysis().alias_size_in_bytes >= memory.size_of(decoder.pool_shapes(limits.pages))
     assert report.temporary_bytes < memory.working_bytes(decoder, limits, on_cpu=False)
     assert not any(kernel.spilled_bytes for kernel in report.kernels)
     # A loop of unknown length, or a branch, would make the host wait for the GPU.

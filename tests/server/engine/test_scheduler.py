@@ -11,9 +11,9 @@ import pytest
 from ascua.server.engine.core import Core
 from ascua.server.engine.messages import Request
 from ascua.server.engine.plan import LAST_SAMPLED, PAGES_COLUMN, Limits, Ranked, StepResult
-from ascua.server.engine.scheduler import QUEUE_SECONDS, Scheduler
+from ascua.server.engine.scheduler import Scheduler
 
-VOCAB = 50
+VOCAB, QUEUE_SECONDS = 50, 600
 
 
 def next_token(context):
@@ -56,7 +56,7 @@ class FakeDevice:
 def make_core(clock=lambda: 0.0, **changes):
     sizes = {"vocab": VOCAB, "page_size": 4, "pages": 40, "slots": 4, "max_context": 160, "step_tokens": 16}
     limits = Limits(**sizes | changes)
-    return Core(Scheduler(limits, clock), FakeDevice(limits))
+    return Core(Scheduler(limits, QUEUE_SECONDS, clock), FakeDevice(limits))
 
 
 def expected(request):

@@ -256,6 +256,7 @@ def test_a_frozen_replica_loses_its_requests_but_a_slow_one_does_not(pair, monke
         home.act = lambda exchange: (exchange.stream(EVENT), released.wait())
         with router.stream("POST", CHAT) as stream:
             monkeypatch.setattr(replica, "PROBE_SECONDS", 0.1)
+            wait_for_probes(home)
             home.thawed.clear()
             assert b"its replica was lost" in stream.read()
         assert unanswered.result().headers["x-ascua-replica"] == address(other)

@@ -1,0 +1,110 @@
+"""The shapes of the main Kimi and GLM models, so that planning for them needs no download."""
+
+from typing import Any
+
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+INT4 = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"experts": {"weights": {"type": "int", "num_bits": 4}}},
+    }
+}
+COMMON = {"num_experts_per_tok": 8, "n_shared_experts": 1, "rms_norm_eps": 1e-5}
+LATENT = COMMON | {
+    "num_attention_heads": 64,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "moe_intermediate_size": 2048,
+}
+YARN = {"type": "yarn", "factor": 64, "mscale": 1, "mscale_all_dim": 1, "original_max_position_embeddings": 4096}
+
+KIMI = LATENT | {
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 1,
+    "vocab_size": 163_840,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "n_routed_experts": 384,
+    "routed_scaling_factor": 2.827,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rope_theta": 50_000,
+    "rope_scaling": YARN | {"beta_fast": 32},
+}
+KIMI_K2 = KIMI | {"rope_scaling": YARN | {"beta_fast": 1}}
+GLM_5 = LATENT | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 78,
+    "first_k_dense_replace": 3,
+    "vocab_size": 154_880,
+    "hidden_size": 6144,
+    "intermediate_size": 12_288,
+    "n_routed_experts": 256,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "max_position_embeddings": 202_752,
+    "rope_theta": 1e6,
+}
+GLM_5_2 = GLM_5 | {
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+    "max_position_embeddings": 2**20,
+    "rope_theta": 8e6,
+}
+GLM_4_7 = COMMON | {
+    "model_type": "glm4_moe",
+    "num_hidden_layers": 92,
+    "first_k_dense_replace": 3,
+    "vocab_size": 151_552,
+    "hidden_size": 5120,
+    "intermediate_size": 12_288,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 160,
+    "routed_scaling_factor": 2.5,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "max_position_embeddings": 202_752,
+    "rope_theta": 1e6,
+}
+GLM_4_5_AIR = GLM_4_7 | {
+    "num_hidden_layers": 46,
+    "first_k_dense_replace": 1,
+    "hidden_size": 4096,
+    "intermediate_size": 10_944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "routed_scaling_factor": 1,
+    "use_qk_norm": False,
+    "max_position_embeddings": 131_072,
+}
+
+KNOWN: dict[str, dict[str, Any]] = {
+    "moonshotai/Kimi-K2-Instruct-0905": KIMI_K2 | FP8,
+    "moonshotai/Kimi-K2-Thinking": KIMI_K2 | INT4,
+    "moonshotai/Kimi-K2.5": KIMI | INT4,
+    "moonshotai/Kimi-K2.6": KIMI | INT4,
+    "moonshotai/Kimi-K2.7-Code": KIMI | INT4,
+    "zai-org/GLM-4.5-Air": GLM_4_5_AIR,
+    "zai-org/GLM-4.7": GLM_4_7,
+    "zai-org/GLM-5": GLM_5,
+    "zai-org/GLM-5-FP8": GLM_5 | FP8,
+    "zai-org/GLM-5.1": GLM_5,
+    "zai-org/GLM-5.2": GLM_5_2,
+    "zai-org/GLM-5.2-FP8": GLM_5_2 | FP8,
+}
+
+
+def known_config(name: str) -> dict[str, Any] | None:
+    """In any case, and with or without the publisher."""
+    return next((KNOWN[full] for full in KNOWN if name.lower() in (full.lower(), full.lower().split("/")[1])), None)

@@ -1,0 +1,58 @@
+"""A plan, for people."""
+
+from typing import Any
+
+from ..server.engine.memory import GIB
+from .tables import print_table
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    print(f"{plan['model']} on {plan['gpus']} x {plan['gpu'].upper()}, with --mesh {plan['mesh']}")
+    if plan["fits"]:
+        print(f"It fits, with {plan['kv_tokens']:,} KV tokens and contexts of up to {plan['max_context']:,}.")
+    else:
+        print(f"It does not fit: {plan['why_not']}.")
+    sizes = plan["bytes_per_gpu"] | {"allowed": plan["budget_bytes_per_gpu"]}
+    print_table("On each GPU", ["Kind", "GiB"], [(kind, _gib(size)) for kind, size in sizes.items()])
+    headings = ["Tensor", "Format", "Shape", "On each GPU", "Split over", "Copies"]
+    print_table("Sharding", headings, [*map(_tensor, plan["tensors"]), ("KV cache", "", "", "", "", plan["kv_copies"])])
+    if steps := plan.get("steps"):
+        names = ("temp_bytes_per_gpu", "in_place_bytes_per_gpu", "total_bytes_per_gpu")
+        rows = [(phase, step["tokens"], *(_gib(step[name]) for name in names)) for phase, step in steps.items()]
+        print_table("Compiled, in GiB on each GPU", ["Step", "Tokens", "Temporary", "Updated in place", "Total"], rows)
+        rows = [(each["step"], each["kind"], f"{each['bytes']:,}", each["count"]) for each in plan["collectives"]]
+        print_table("Collectives", ["Step", "Kind", "Bytes", "Count"], rows)
+    headings = [
+        "Mesh",
+        "Weights GiB",
+        "KV tokens",
+        "One stream ms/token",
+        "Streams",
+        "Decode tokens/s",
+        "Prefill tokens/s",
+    ]
+    title = "Meshes, best first. Speeds are roofline ESTIMATES, not measurements"
+    print_table(title, [*headings, "Prefill:decode GPUs"], map(_mesh, plan["meshes"]))
+    if plan["kernels"] == "reference":
+        print(
+            "\nThe estimates suppose tuned kernels, but this GPU and these flags would get the much slower reference."
+        )
+
+
+def _tensor(tensor: dict[str, Any]) -> tuple:
+    shapes = (" x ".join(map(str, tensor[name])) for name in ("shape", "shape_per_gpu"))
+    split = " x ".join(",".join(axes) or "-" for axes in tensor["split_over"])
+    return tensor["name"], tensor["storage"], *shapes, split, tensor["copies"]
+
+
+def _mesh(mesh: dict[str, Any]) -> tuple:
+    start, speeds = (mesh["mesh"], _gib(mesh["weight_bytes_per_gpu"])), mesh["estimate"]
+    if not speeds:
+        return *start, "does not fit"
+    rates = (f"{speeds[f'{phase}_tokens_per_second']:,.0f}" for phase in ("decode", "prefill"))
+    latency, ratio = 1000 * speeds["stream_seconds_per_token"], speeds["prefill_gpus_per_decode_gpu"]
+    return *start, f"{mesh['kv_tokens']:,}", f"{latency:.1f}", speeds["streams"], *rates, f"{ratio:.2f}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.2f}"

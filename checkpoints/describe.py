@@ -1,0 +1,61 @@
+"""A decoder that holds only shapes: first in a checkpoint's formats, then cut for a mesh."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..kernels import reference
+from ..kernels.backend import Kernels
+from ..kernels.weights import COLUMNS_PER_SCALE, Storage
+from ..model.config import Config
+from ..model.decoder import Decoder
+from ..model.parameters import Linear, Role, Source
+from ..sharding.layout import Layout
+from ..sharding.mesh import Mesh
+from ..sharding.rules import Rules
+from .stored import Checkpoint, holders, layer_of, linears
+
+
+def describe_decoder(
+    checkpoint: Checkpoint, config: Config, wanted: Mapping[Role, Storage], dtype: DTypeLike, kv_dtype: DTypeLike
+) -> Decoder:
+    """For one device and the reference kernels. Roles not in `wanted` stay as stored."""
+    formats: list[set[tuple[str, Storage]]] = [set() for _ in config.layers]
+    for name, stored in checkpoint.items():
+        if layer_of(name) >= 0:
+            formats[layer_of(name)].add((name.split(".", 3)[3], stored.storage))
+    decoder = Decoder(config, dtype, kv_dtype, list(map(frozenset, formats)))
+    for holder in holders(decoder):
+        storage = wanted.get(holder.source.role) or _as_stored(checkpoint, holder.source, dtype)
+        if isinstance(holder, Linear):
+            holder.store_as(storage, reference.kernels())
+        elif holder is decoder.embedding:  # the other tables are small, and stay in float32
+            holder.store_as(jnp.dtype(storage))
+    return decoder
+
+
+def shard_decoder(whole: Decoder, mesh: Mesh, rules: Rules, kernels: Kernels) -> Decoder:
+    """One device's share, as `kernels` want it laid out. Raises ValueError, with the reason, if there is none."""
+    blocks: dict[str, int] = {}
+    for linear in linears(whole):
+        blocks[linear.columns.axis] = max(blocks.get(linear.columns.axis, 1), COLUMNS_PER_SCALE.get(linear.storage, 1))
+    share = Decoder(whole.config, whole.dtype, whole.kv_dtype, whole.order, Layout(mesh, rules, blocks))
+    for linear, like in zip(linears(share), linears(whole), strict=True):
+        linear.store_as(like.storage, kernels)
+    share.embedding.store_as(whole.embedding.values.get_value().dtype)
+    return share
+
+
+def _as_stored(checkpoint: Checkpoint, source: Source, dtype: DTypeLike) -> Storage:
+    names = [name for expert in range(source.experts.size) for name in source.names(0, expert)]
+    storages: dict[Storage, str] = {checkpoint[name].storage: name for name in names}
+    if set(storages) == {"bfloat16"}:
+        return "bfloat16"
+    if source.role == "exact" or set(storages) <= {"bfloat16", "float32"}:
+        return "float32" if dtype == jnp.float32 else "bfloat16"
+    if len(storages) > 1:
+        found = " and ".join(f"{name} is {storage}" for storage, name in storages.items())
+        flag = "--weights" if source.role == "experts" else "--dense-weights"
+        raise ValueError(f"{checkpoint[names[0]].origin}: {found}, but they need one format; choose it with {flag}")
+    return next(iter(storages))

@@ -1,0 +1,65 @@
+"""Programs that are written for one device, and run on every device of a mesh.
+
+Each array that such a program keeps or returns is its devices' own arrays, end to end along the first axis. So a fused,
+reordered or padded matrix needs no meaning as a whole, and XLA is never asked to move one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .split import EVERY_AXIS
+
+
+class Devices:
+    def __init__(self, devices: Sequence[Any], dp: int = 1) -> None:
+        """`devices` are in the mesh's order."""
+        self.all = list(devices)
+        self._mesh = jax.sharding.Mesh(np.array(self.all).reshape(dp, -1), EVERY_AXIS)
+        self.each = NamedSharding(self._mesh, PartitionSpec(EVERY_AXIS))
+        self.same = NamedSharding(self._mesh, PartitionSpec())  # of what the host uploads
+
+    @functools.cached_property
+    def local(self) -> dict[int, Any]:
+        """This host's devices, by their numbers in the mesh."""
+        return {number: each for number, each in enumerate(self.all) if each.process_index == jax.process_index()}
+
+    def shapes(self, tree: Any) -> Any:
+        """From the shapes of one device's arrays, those of the whole."""
+
+        def whole(leaf: Any) -> jax.ShapeDtypeStruct:
+            shape = len(self.all) * leaf.shape[0], *leaf.shape[1:]
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self.each)
+
+        return jax.tree.map(whole, tree)
+
+    def zeros(self, tree: Any) -> Any:
+        """From the shapes of one device's arrays."""
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=self.each), self.shapes(tree))
+
+    def upload(self, arrays: Sequence[Any]) -> jax.Array:
+        """Sends each of this host's devices an array of its own."""
+        return self._join(jax.device_put(list(arrays), list(self.local.values())))
+
+    def adopt(self, array: jax.Array) -> jax.Array:
+        """An array of this host's devices alone, as its part of the whole. Nothing is copied."""
+        return self._join([shard.data for shard in array.addressable_shards])
+
+    def jit(self, function: Callable[..., Any], *, donated: int = 0, uploaded: Sequence[bool] | None = None) -> Any:
+        """The first few arguments are donated. Those marked in `uploaded` reach every device whole."""
+        shardings = self.each if uploaded is None else tuple(self.same if flag else self.each for flag in uploaded)
+        if len(self.all) > 1:
+            specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+            function = jax.shard_map(
+                function, mesh=self._mesh, in_specs=specs, out_specs=self.each.spec, check_vma=False
+            )
+        return jax.jit(function, in_shardings=shardings, out_shardings=self.each, donate_argnums=tuple(range(donated)))
+
+    def _join(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        shape = len(self.all) * len(arrays[0]), *arrays[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, self.each, arrays)

@@ -1,0 +1,47 @@
+"""Starts `jax.distributed` among hosts that a channel has already brought together."""
+
+import os
+import socket
+
+import jax
+import jax.extend.backend
+
+from .channel import LOOPBACK, Channel
+
+
+def start_jax(channel: Channel, silence_seconds: float) -> None:
+    """Before JAX has looked at a device."""
+    cluster, family = channel.cluster, socket.AF_INET6 if channel.cluster.is_ipv6 else socket.AF_INET
+    with socket.create_server(("", 0), family=family) as spare:
+        port = spare.getsockname()[1]
+    port = channel.exchange(port)[0]
+    # It would share out tuning, and so wait for ever for a host that found the program in its cache.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
+    jax.config.update("jax_enable_preemption_service", False)  # or it takes SIGTERM for itself
+    jax.distributed.initialize(
+        f"{cluster.leader}:{port}",
+        cluster.hosts,
+        cluster.host_index,
+        cluster_detection_method="deactivate",  # under Slurm it would take only the first GPU
+        coordinator_bind_address=f"{LOOPBACK.get(cluster.leader, '[::]')}:{port}",
+        heartbeat_timeout_seconds=max(100, int(2 * silence_seconds)),  # the channel speaks first, and more clearly
+        shutdown_timeout_seconds=max(1, int(silence_seconds)),
+    )
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((cluster.leader.strip("[]"), cluster.port))  # sends nothing, but finds the route
+        address = probe.getsockname()[0]
+    # A leader's own name may mean loopback to itself, so it takes the address that host 1 knows it by.
+    seen = socket.getaddrinfo(cluster.leader.strip("[]"), None, family)[0][4][0]
+    seen = channel.exchange(seen)[1]
+    _use_gloo_at(address if cluster.host_index else seen)
+
+
+def _use_gloo_at(address: str) -> None:
+    """For CPUs. JAX has no setting for this, and offers its peers whatever the host's name resolves to."""
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
+
+    def make_client() -> object:
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed.global_state.client, address))
+
+    jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)  # pyright: ignore

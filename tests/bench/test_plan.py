@@ -1,0 +1,124 @@
+import json
+import subprocess
+
+import pytest
+
+from ascua.bench.collectives import Collective, collectives_of
+from ascua.bench.known import KNOWN
+from ascua.bench.plan import Question, plan
+from ascua.bench.plan_text import print_plan
+from ascua.checkpoints.convert import convert
+from ascua.checkpoints.folder import read_config, read_quantisation
+from ascua.server.engine.memory import GIB
+from ascua.server.engine.options import Options
+from support.live import COMMAND
+from support.published import config_path, needs_data
+
+PUBLISHED = {"mesh": "tp=8,ep=1", "memory_fraction": 0.85}
+
+
+@needs_data
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_known_model_is_the_published_one(tmp_path, name):
+    (ours := tmp_path / "config.json").write_text(json.dumps(KNOWN[name]))
+    theirs = config_path(name.split("/")[1])
+    assert (read_config(ours), read_quantisation(ours)) == (read_config(theirs), read_quantisation(theirs))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "figure", "cloudflare"),
+    [
+        ("Kimi-K2.6", {"kv_dtype": "bf16"}, "kv_tokens", 686_000),
+        ("Kimi-K2.6", {"kv_dtype": "fp8"}, "kv_tokens", 1_370_000),
+        ("zai-org/GLM-5.2-FP8", {}, "weight_bytes_per_gpu", 88 * GIB),
+        ("zai-org/GLM-5.2-FP8", {"weights": "int4"}, "weight_bytes_per_gpu", 52 * GIB),
+    ],
+)
+def test_cloudflares_figures(model, options, figure, cloudflare):
+    answer = plan(model, Options(**PUBLISHED, **options), Question())
+    assert answer["fits"] and answer[figure] == pytest.approx(cloudflare, rel=0.1)
+    assert (
+        0.999 * answer["budget_bytes_per_gpu"] < sum(answer["bytes_per_gpu"].values()) <= answer["budget_bytes_per_gpu"]
+    )
+
+
+def test_the_command_ranks_every_mesh_of_a_bare_config(tmp_path, capsys):
+    (path := tmp_path / "config.json").write_text(json.dumps(KNOWN["moonshotai/Kimi-K2.6"]))
+    answer = json.loads(
+        subprocess.check_output([*COMMAND, "plan", path, "--gpu", "H200", "--kv-dtype", "fp8", "--json"])
+    )
+    meshes = {each["mesh"]: each for each in answer["meshes"]}
+    by_rank, by_head = meshes["dp=8,tp=1,ep=8"], meshes["dp=1,tp=8,ep=8"]
+    assert len(meshes) == 16 and by_rank["kv_tokens"] > 8_000_000 > 4 * by_head["kv_tokens"]
+    assert by_rank["estimate"]["stream_seconds_per_token"] > by_head["estimate"]["stream_seconds_per_token"]
+    print_plan(answer)
+    assert "ESTIMATES" in capsys.readouterr().out
+
+
+def test_what_does_not_fit_says_why(capsys):
+    answer = plan("kimi-k2.6", Options(mesh="tp=8,ep=8"), Question("h100"))
+    assert (answer["fits"], answer["kv_tokens"]) == (False, 0)
+    print_plan(answer)
+    assert "It does not fit: the model needs" in capsys.readouterr().out
+
+
+def test_copies_are_reported():
+    answer = plan("glm-4.7", Options(mesh="tp=16,ep=16", sharding={"head_vocab": []}), Question("b200"))
+    copies = {tensor["name"]: tensor["copies"] for tensor in answer["tensors"]}
+    assert [copies[name] for name in ("self_attn.q_proj", "self_attn.k_proj", "lm_head")] == [1, 2, 16]
+    assert answer["kv_copies"] == 2
+
+
+def test_longer_prompts_want_more_prefill_gpus():
+    def ratio(**lengths):
+        answer = plan("glm-4.5-air", Options(mesh="tp=4,ep=4"), Question(**lengths))
+        return answer["estimate"]["prefill_gpus_per_decode_gpu"]
+
+    assert ratio(input_tokens=8000, output_tokens=100) > 20 * ratio(input_tokens=2000, output_tokens=2000) > 0
+
+
+def test_a_checkpoint_that_is_here_counts_as_stored(tiny_model, tmp_path):
+    convert(tiny_model, tmp_path, {"experts": "int4"}, lambda share: None)
+    converted, asked, plain = (
+        plan(str(model), Options(**options), Question(gpus=1))["weight_bytes_per_gpu"]
+        for model, options in [(tmp_path, {}), (tiny_model, {"weights": "int4"}), (tiny_model, {})]
+    )
+    assert converted == asked < plain
+
+
+@pytest.mark.parametrize(
+    ("mesh", "gpus", "message"),
+    [
+        ("tp=6", None, r"tp=6 does not divide the model's 64 attention heads. The nearest that can: dp=3,tp=2,ep=1;"),
+        (
+            "dp=2,tp=2",
+            8,
+            "dp x tp is 4, but must be the number of devices, which is 8. The nearest that can: dp=2,tp=4",
+        ),
+        ("dp=5,ep=5", None, "ep=5 does not divide the model's 384 experts. The nearest that can: dp=5,tp=1,ep=1"),
+        ("ep=3", 8, "ep=3 does not divide the number of devices"),
+        (None, 12, "12 GPUs must be whole hosts of 8"),
+    ],
+)
+def test_a_mesh_that_cannot_work_is_refused_with_the_nearest(mesh, gpus, message):
+    with pytest.raises(ValueError, match=message):
+        plan("kimi-k2.6", Options(mesh=mesh), Question(gpus=gpus))
+
+
+def test_collectives_are_counted_through_loops():
+    text = """
+%body (p: f32[4]) -> f32[4] {
+  %p = bf16[4,8]{1,0} parameter(0)
+  %start = (bf16[4,8]{1,0}, bf16[32,8]{1,0}) all-gather-start(%p), dimensions={0}
+  %done = bf16[32,8]{1,0} all-gather-done(%start)
+  ROOT %less = bf16[4,8]{1,0} reduce-scatter(%done), dimensions={0}
+}
+
+ENTRY %main (q: f32[4]) -> f32[4] {
+  %q = f32[4]{0} parameter(0)
+  %loop = f32[4]{0} while(%q), body=%body, backend_config={"known_trip_count":{"n":"60"}}
+  ROOT %sum = f32[4]{0} all-reduce(%loop)
+}
+"""
+    want = [("all-gather", 512, 60), ("reduce-scatter", 512, 60), ("all-reduce", 16, 1)]
+    assert collectives_of(text) == [Collective(*each) for each in want]

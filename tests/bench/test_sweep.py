@@ -1,0 +1,42 @@
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from ascua.bench.sweep import _compare
+from ascua.server.engine.options import Options
+from support.live import COMMAND
+
+
+@pytest.mark.slow
+def test_a_sweep_writes_its_table_json_plot_and_traces(tiny_model, tmp_path):
+    flags = "--cpu-devices 2 --mesh tp=2,ep=2 --mesh dp=2,ep=1 --weights int4 --dtype float32 --skew 0,50 --batch 1,2"
+    flags += " --context 6 --steps 4 --max-step-tokens 4 --trace"
+    table = subprocess.check_output([*COMMAND, "sweep", tiny_model, "--out", tmp_path, *flags.split()], text=True)
+    rows = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    assert len(rows) == table.count("int4/auto/auto") == 8 and all(row["largest_gap"] < 0.002 for row in rows)
+    for row in rows:
+        choices = row["batch"] * 4 * 2 * 2  # steps, layers and experts for each token
+        if row["mesh"].endswith("ep=1"):
+            assert (row["expert_rows"], row["imbalance"]) == ([choices] * 2, 1)
+        elif row["skew"]:
+            assert (row["expert_rows"], row["imbalance"]) == ([choices, 0], 2)
+        else:
+            assert sum(row["expert_rows"]) == choices and all(row["expert_rows"])
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list(tmp_path.glob("trace-*/**/*.xplane.pb"))) == 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gaps", "agrees"),
+    [
+        ("float32", [0, 0.001], True),
+        ("float32", [0, 0.01], False),
+        ("bf16", [0, 0.2], True),
+        ("bf16", [1, 1], False),
+        ("bf16", [0, np.nan], False),
+    ],
+)
+def test_a_mesh_must_agree_with_the_first(dtype, gaps, agrees):
+    assert _compare(np.array(gaps), np.zeros(2), Options(dtype=dtype))["agrees"] is agrees

@@ -1,0 +1,71 @@
+"""Every mesh gives the log-probabilities of one device, which test_parity.py ties to transformers'."""
+
+import numpy as np
+import pytest
+
+from ascua.checkpoints.convert import convert
+from support import releases
+from support.meshed import logprobs_of
+
+EIGHT_WAYS = {"num_attention_heads": 8, "n_routed_experts": 16, "moe_intermediate_size": 96}
+MODELS = {
+    "gqa": ("glm-4.7", EIGHT_WAYS),  # with two KV heads, which tp copies
+    "mla": ("kimi-k2.5", EIGHT_WAYS),
+    "sparse": ("glm-5.2", EIGHT_WAYS | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}),
+}
+# ep uses the devices of dp and tp, so it is alone when nothing else is split over them.
+ONLY_EXPERTS = {name: [] for name in ("heads", "shared_width", "mlp_width", "embedding_vocab", "head_vocab")}
+ALL_TOGETHER = {"mesh": "dp=2,tp=4,ep=4"}
+EACH_ALONE = [{"mesh": "dp=8,ep=1"}, {"mesh": "tp=8,ep=1"}, {"mesh": "tp=8,ep=8", "sharding": ONLY_EXPERTS}]
+INT4 = {"weights": "int4"}
+
+
+def write(folder, kind):
+    name, changes = MODELS[kind]
+    return releases.write_release(folder, name, **changes)
+
+
+def assert_same(got, want):
+    assert want.std() > 0.5
+    np.testing.assert_allclose(got, want, rtol=0, atol=0.002)
+
+
+def test_a_mesh_of_every_axis(tmp_path):
+    folder = write(tmp_path, "mla")
+    assert_same(*logprobs_of([(folder, ALL_TOGETHER)], devices=8), *logprobs_of([(folder, {})]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_axis_alone_and_all_together(tmp_path, kind, hosts):
+    source, converted = write(tmp_path / "source", kind), tmp_path / "converted"
+    convert(source, converted, {"experts": "int4"}, lambda share: None)
+    fp8 = INT4 | {"kv_dtype": "fp8"}
+    want, want_fp8 = logprobs_of([(source, INT4), (source, fp8)])
+    cases = [(source, INT4 | mesh) for mesh in EACH_ALONE] + [(converted, ALL_TOGETHER), (source, fp8 | ALL_TOGETHER)]
+    *exact, got_fp8 = logprobs_of(cases, devices=8, hosts=hosts)
+    for got in exact:
+        assert_same(got, want)
+
+    # Rounding amplifies noise, so these are held to FP8's own error. Half its square estimates the KL divergence.
+    assert 0 < np.mean((got_fp8 - want) ** 2) < 1.5 * np.mean((want_fp8 - want) ** 2)
+    assert np.median(np.abs(got_fp8 - want_fp8)) < 0.002
+
+
+@pytest.mark.slow
+def test_other_formats_and_rules(tmp_path):
+    """Shares that begin inside a block of scales, widths that nothing divides, and the reference kernels."""
+    by_rank = {"experts": ["dp"], "expert_width": ["tp"], "shared_width": ["tp"], "head_vocab": ["dp"]}
+    cases = [
+        (releases.write_release(tmp_path / name, name), options)
+        for name, options in {
+            "kimi-k2": {"mesh": "dp=2,tp=2,ep=1", "sharding": by_rank},
+            "glm-4.5-air": {"mesh": "dp=2,tp=2,ep=2", "kernels": "reference"},
+            "moonlight": {"mesh": "dp=2,tp=2,ep=4"},
+        }.items()
+    ]
+    for got, want in zip(
+        logprobs_of(cases, devices=4), logprobs_of([(folder, {}) for folder, _ in cases]), strict=True
+    ):
+        assert_same(got, want)

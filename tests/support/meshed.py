@@ -1,0 +1,58 @@
+"""Log-probabilities on several meshes, in a process of its own: JAX fixes its devices when it starts."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from ascua.bench.trials import Trial
+from ascua.checkpoints.folder import read_config
+from ascua.server.engine.hosts import Hosts
+from ascua.server.engine.options import Options
+from ascua.server.engine.startup import start_machine
+from ascua.sharding.mesh import parse_axes
+
+from .network import ADDRESSES, SECRET, started, two_hosts
+
+# The first is longer than a sparse model's selection. With dp=8, some ranks have nothing to do.
+PROMPTS, GENERATED = (100, 9, 33), 4
+
+
+def logprobs_of(cases, devices=1, hosts=1):
+    """Each case is a folder, and its options."""
+    cases, tests = [(str(folder), options) for folder, options in cases], str(Path(__file__).parents[1])
+    env = os.environ | SECRET | {"PYTHONPATH": tests}
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index, there in enumerate(stack.enter_context(two_hosts()) if hosts > 1 else [[]]):
+            common = {"cpu_devices": devices // hosts}
+            if hosts > 1:
+                common |= {"coordinator": f"{ADDRESSES[0]}:7000", "hosts": hosts, "host_index": index}
+            command = [*there, sys.executable, "-P", "-m", __name__, json.dumps([common, cases])]
+            processes.append(stack.enter_context(started(command, stdout=subprocess.PIPE, env=env)))
+        outputs = [process.communicate(timeout=1200)[0] for process in processes]
+        assert [process.returncode for process in processes] == [0] * hosts
+    return [np.array(each) for each in json.loads(outputs[0].splitlines()[-1])]
+
+
+def _main(common, cases):
+    base, results = Options(dtype="float32", max_context=128, **common), []
+    hosts = Hosts(base)
+    machine = start_machine(read_config(Path(cases[0][0])), base, hosts)
+    for folder, changes in cases:
+        # Steps of one row and of four: a rank's tp devices share out its rows only when they divide evenly.
+        ranks = parse_axes(changes.get("mesh", "dp=1")).get("dp", 1)
+        options = dataclasses.replace(base, max_running=ranks, max_step_tokens=4 * ranks, **changes)
+        trial = Trial(Path(folder), read_config(Path(folder), options.layers), options, machine, hosts)
+        results.append(trial.logprobs(PROMPTS, GENERATED))
+    hosts.disband()
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    _main(*json.loads(sys.argv[1]))
