@@ -66,6 +66,8 @@ class Options:
         for name in SECONDS:
             if not 1 <= getattr(self, name) <= MOST_SECONDS:
                 raise ValueError(f"{flag(name)} must be from 1 to {MOST_SECONDS} seconds, not {getattr(self, name)}")
+        for name in (*SECONDS, "memory_fraction"):  # hosts compare these as text
+            object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
         if (self.cpu_devices or 1) > MOST_CPU_DEVICES:
             raise ValueError(f"--cpu-devices must be at most {MOST_CPU_DEVICES}, not {self.cpu_devices}")
         if self.mesh is not None:

@@ -22,7 +22,8 @@ PUBLISHED = {"mesh": "tp=8,ep=1", "memory_fraction": 0.85}
 def test_a_known_model_is_the_published_one(tmp_path, name):
     (ours := tmp_path / "config.json").write_text(json.dumps(KNOWN[name]))
     theirs = config_path(name.split("/")[1])
-    assert (read_config(ours), read_quantisation(ours)) == (read_config(theirs), read_quantisation(theirs))
+    assert read_quantisation(ours) == read_quantisation(theirs)
+    assert vars(read_config(ours)) | {"family": None} == vars(read_config(theirs)) | {"family": None}  # K2.5 wraps K2
 
 
 @pytest.mark.parametrize(

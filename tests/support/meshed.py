@@ -26,7 +26,7 @@ PROMPTS, GENERATED = (100, 9, 33), 4
 def logprobs_of(cases, devices=1, hosts=1):
     """Each case is a folder, and its options."""
     cases, tests = [(str(folder), options) for folder, options in cases], str(Path(__file__).parents[1])
-    env = os.environ | SECRET | {"PYTHONPATH": tests}
+    env = os.environ | SECRET | {"PYTHONPATH": os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))}
     with contextlib.ExitStack() as stack:
         processes = []
         for index, there in enumerate(stack.enter_context(two_hosts()) if hosts > 1 else [[]]):

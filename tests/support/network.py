@@ -30,7 +30,7 @@ def started(command, **options):
 @contextlib.contextmanager
 def two_hosts():
     """For each, the words that run a command there."""
-    if subprocess.run("unshare -rn ip link add a type veth peer name b", shell=True).returncode:
+    if subprocess.run("unshare -rn ip link add name a type veth peer name b", shell=True).returncode:
         pytest.skip("this machine cannot make network namespaces; that needs unshare, ip and user namespaces")
     with contextlib.ExitStack() as stack:
         hosts, holders = [], []
