@@ -49,8 +49,8 @@ def _matmul_error(needs: Needs, kernels: Kernels) -> float:
         if reference.for_storage(kernels, storage) is not kernels:
             continue
         weights = samples.random_weights(rng, (2, 3, 256, inputs), storage if storage in ("fp8", "int4") else "plain")
-        for sizes in ([1, 0, 2], [150, 0, 70]):
-            rows = jnp.asarray(rng.standard_normal((sum(sizes), inputs)), needs.activations)
+        for sizes in [[1, 0, 2], [150, 0, 70]] + [[700, 0, 400]] * (storage == "fp8"):  # then a kernel may round rows
+            rows = samples.rows_exact_in_fp8(rng, sum(sizes), inputs).astype(needs.activations)
 
             def multiply(each: Kernels, rows: jax.Array, weights: Any, sizes: jax.Array) -> jax.Array:
                 return each.grouped_matmul(rows, each.arrange(weights), jnp.int32(1), sizes, needs.activations)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -241,6 +242,23 @@ def sign_extend(octets: jax.Array, layout: Layout, interpret: Interpret) -> jax.
     # Each digit picks a byte, from the right. With 8 added it picks eight copies of that byte's top bit.
     picks = (0x9180, 0xB3A2)
     return _map_words(octets, layout, lambda word: [mgpu.utils.prmt(word, word, mgpu.c(p, word.type)) for p in picks])
+
+
+def as_fp8(halves: jax.Array, interpret: Interpret) -> jax.Array:
+    """[64, N] uint16 in the layout WGMMA as [64, 2N] e4m3 in WGMMA_8BIT. Every thread already has its own bytes."""
+    shape = len(halves), 2 * halves.shape[1]
+    if interpret:
+        return lax.bitcast_convert_type(halves, jnp.float8_e4m3fn).reshape(shape)
+
+    def rename(_: Any, fragments: Any) -> Any:
+        four = ir.VectorType.get((4,), ir.Float8E4M3FNType.get())
+        registers = np.empty(fragments.registers.shape, object)
+        for index, register in np.ndenumerate(fragments.registers):
+            registers[index] = vector.bitcast(four, register)
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT_8BIT, _is_signed=None)
+
+    result = plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.float8_e4m3fn), plgpu.Layout.WGMMA_8BIT)
+    return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(rename)(halves)
 
 
 def _map_words(array: jax.Array, layout: Layout, emit: Callable[[Any], list[Any]]) -> jax.Array:

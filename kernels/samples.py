@@ -33,6 +33,14 @@ def random_weights(rng: np.random.Generator, shape: tuple[int, int, int, int], f
     return Weights(jnp.asarray(values), jnp.asarray(scales, jnp.bfloat16), format)
 
 
+def rows_exact_in_fp8(rng: np.random.Generator, m: int, k: int) -> jax.Array:
+    """Rounding them to FP8 loses nothing, so what is left is a kernel's own error. Each block has its own scale."""
+    blocks = rng.standard_normal((m, -(-k // FP8_BLOCK), FP8_BLOCK), np.float32) * 100
+    blocks[..., 0] = fp8.MAX
+    values = fp8.decode(fp8.encode(jnp.asarray(blocks))) * 2.0 ** rng.integers(-9, -5, (*blocks.shape[:2], 1))
+    return values.reshape(m, -1)[:, :k].astype(jnp.bfloat16)
+
+
 def random_attention(
     rng: np.random.Generator,
     sequences: Sequences,

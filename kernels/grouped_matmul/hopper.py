@@ -18,11 +18,13 @@ from jax.typing import DTypeLike
 from .. import mosaic
 from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
 from ..weights import COLUMNS_PER_SCALE, Format, Weights
-from .hopper_plan import MOST_CONSUMERS, ROW_ALIGNMENT, STAGING_BYTES, Tiles, choose_tiles, list_visits
+from .hopper_fp8 import block_product, quantise_rows
+from .hopper_plan import FP8_CONSUMERS, MOST_CONSUMERS, ROW_ALIGNMENT, STAGING_BYTES, Tiles, choose_tiles, list_visits
 from .hopper_weights import WEIGHTS_PER_WORD, dequantise, scale_rows
 
 BAND = 16  # tiles of rows that meet a tile of weights one after another, while it is in L2
-LOADER_REGISTERS, CONSUMER_REGISTERS = 32, 112  # for each thread; five warpgroups start with 96
+LOADER_REGISTERS = 32  # for each thread. Five warpgroups start with 96, and three with 168.
+CONSUMER_REGISTERS = {(MOST_CONSUMERS, False): 112, (FP8_CONSUMERS, True): 232}  # by their number, and has_fp8_rows
 
 
 def grouped_matmul(
@@ -42,7 +44,9 @@ def grouped_matmul(
     tiles = tiles or choose_tiles(m, k, weights, sms)
     stored = jnp.dtype(jnp.bfloat16 if tiles.splits == 1 and out_dtype == jnp.bfloat16 else jnp.float32)
     consumers = tiles.outputs // WGMMA_ROWS
-    stages = _allocate_stages(tiles, weights)
+    rows = jnp.pad(rows, ((0, -m % ROW_ALIGNMENT), (0, 0)))
+    rows, row_scales = quantise_rows(rows) if tiles.has_fp8_rows else (rows, None)
+    operands, stages = _Operands(rows, row_scales, weights.values, weights.scales), _allocate_stages(tiles, weights)
     staged_rows = min(tiles.rows, STAGING_BYTES // (WGMMA_ROWS * stored.itemsize))
 
     parts = mosaic.launch(
@@ -54,13 +58,13 @@ def grouped_matmul(
         scratch_types=[
             stages,
             mosaic.result_buffer((consumers, staged_rows, WGMMA_ROWS), stored),
-            Ring.allocate(tiles.stages, writes=2 if weights.scales is None else 3, consumers=consumers),
+            Ring.allocate(tiles.stages, writes=len(jax.tree.leaves(operands)), consumers=consumers),
         ],
         interpret=interpret,
     )(
         jnp.reshape(layer, 1),
         *list_visits(group_sizes, m, tiles.rows),
-        _Operands(jnp.pad(rows, ((0, -m % ROW_ALIGNMENT), (0, 0))), weights.values, weights.scales),
+        operands,
     )
     return (parts[0] if tiles.splits == 1 else parts.sum(0)).astype(out_dtype)
 
@@ -81,17 +85,19 @@ class _Operands(NamedTuple):
     """Whole arrays in global memory, or a tile of each for every stage in shared memory."""
 
     rows: Ref
+    row_scales: Ref | None
     values: Ref
     scales: Ref | None
 
 
 def _allocate_stages(tiles: Tiles, weights: Weights) -> _Operands:
     words = tiles.depth // WEIGHTS_PER_WORD[weights.format]
-    scales = None
+    row_type, scales = jnp.float8_e4m3fn if tiles.has_fp8_rows else jnp.bfloat16, None
     if weights.scales is not None:
         scales = plgpu.SMEM((tiles.stages, scale_rows(tiles.depth, weights.format), tiles.outputs), jnp.bfloat16)
     return _Operands(
-        mosaic.operand_buffer((tiles.stages, tiles.rows, tiles.depth), jnp.bfloat16),
+        mosaic.operand_buffer((tiles.stages, tiles.rows, tiles.depth), row_type),
+        plgpu.SMEM((tiles.stages, tiles.rows), jnp.float32) if tiles.has_fp8_rows else None,
         mosaic.operand_buffer((tiles.stages, tiles.outputs, words), weights.values.dtype),
         scales,
     )
@@ -123,17 +129,18 @@ class _Block:
 
     def run(self) -> None:
         consumers = self.tiles.outputs // WGMMA_ROWS
+        registers = CONSUMER_REGISTERS.get((consumers, self.tiles.has_fp8_rows))
         total = self.visit_count * self.items_per_visit
         items = lax.div(total - mosaic.block_index() + self.tiles.blocks - 1, self.tiles.blocks)
 
         def load() -> None:
-            if consumers == MOST_CONSUMERS:
+            if registers:
                 plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
             lax.fori_loop(0, items, self.load_item, 0)
 
         def consume() -> None:
-            if consumers == MOST_CONSUMERS:
-                plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+            if registers:
+                plgpu.set_max_registers(registers, action="increase")
             lax.fori_loop(0, items, self.multiply_item, 0)
             plgpu.wait_smem_to_gmem(0)
 
@@ -167,6 +174,8 @@ class _Block:
             if inputs.scales is not None and stages.scales is not None:
                 span = pl.ds(lax.div(tile * tiles.depth, COLUMNS_PER_SCALE[self.format]), stages.scales.shape[1])
                 copies.append((inputs.scales.at[layer, group, span, outputs], stages.scales.at[stage]))
+            if inputs.row_scales is not None and stages.row_scales is not None:
+                copies.append((inputs.row_scales.at[tile, rows], stages.row_scales.at[stage]))
             self.ring.fill(first_step + index, copies)
 
         return first_step + item.steps
@@ -178,8 +187,22 @@ class _Block:
             pl.loop(first_step, first_step + item.steps)(functools.partial(self.multiply_stage, sums))
             return sums[...]
 
-        self.store(item, pl.run_scoped(accumulate, plgpu.ACC((WGMMA_ROWS, self.tiles.rows), jnp.float32)))
+        shape = WGMMA_ROWS, self.tiles.rows
+        if self.tiles.has_fp8_rows:
+            zeros = mosaic.full(shape, 0, plgpu.Layout.WGMMA)
+            self.store(item, lax.fori_loop(first_step, first_step + item.steps, self.add_fp8_stage, zeros))
+        else:
+            self.store(item, pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32)))
         return first_step + item.steps
+
+    def add_fp8_stage(self, step: jax.Array, sums: jax.Array) -> jax.Array:
+        stage, outputs = self.ring.wait(step), pl.ds(mosaic.warpgroup_index() * WGMMA_ROWS, WGMMA_ROWS)
+        rows, row_scales, values, scales = self.stages
+        assert row_scales is not None and scales is not None
+        operands = rows.at[stage], row_scales.at[stage], values.at[stage, outputs], scales.at[stage, 0, outputs]
+        sums += block_product(*operands, self.interpret)
+        self.ring.release(step)
+        return sums
 
     def multiply_stage(self, sums: Ref, step: jax.Array) -> None:
         stage, outputs = self.ring.wait(step), pl.ds(mosaic.warpgroup_index() * WGMMA_ROWS, WGMMA_ROWS)

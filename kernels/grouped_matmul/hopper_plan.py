@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from ..mosaic import SHARED_BYTES, WGMMA_ROWS
-from ..weights import Weights
+from ..weights import FP8_BLOCK, Weights
 from .hopper_weights import WEIGHTS_PER_WORD, scale_rows
 
 ROW_ALIGNMENT = 8  # a swizzled TMA copy starts at a multiple of this
 ROW_TILES = (8, 16, 32, 64, 128)
-MOST_CONSUMERS = 4
-ENOUGH_STAGES, MOST_STAGES = 4, 8
+MOST_CONSUMERS, FP8_CONSUMERS = 4, 2  # with FP8 rows each holds two sets of sums
+FP8_ROWS, FP8_ROWS_PER_GROUP = 1024, 128  # from here on, arithmetic and not memory sets the pace
+ENOUGH_STAGES, MOST_STAGES, FP8_STAGES = 4, 8, 6
 STAGING_BYTES = 8192  # for each consumer's results
 
 # Overheads, as the bytes that one SM would have read meanwhile. They are estimates, not measurements.
@@ -32,10 +33,15 @@ class Tiles:
     stages: int
     splits: int
     blocks: int
+    has_fp8_rows: bool = False
 
 
 def choose_tiles(m: int, k: int, weights: Weights, sms: int) -> Tiles:
     groups, n = weights.values.shape[1:3]
+    if weights.format == "fp8" and k % FP8_BLOCK == 0 and m >= max(FP8_ROWS, FP8_ROWS_PER_GROUP * groups):
+        rows, outputs = ROW_TILES[-1], FP8_CONSUMERS * WGMMA_ROWS
+        blocks = min(sms, _most_visits(m, groups, rows) * pl.cdiv(n, outputs))
+        return Tiles(rows, outputs, FP8_BLOCK, FP8_STAGES, 1, blocks, has_fp8_rows=True)
     chosen = min(groups, m)
     # Leave room for uneven groups and unaligned starts: a second tile would read the weights again.
     wanted = min(m, 2 * m // chosen + ROW_ALIGNMENT)

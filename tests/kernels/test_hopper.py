@@ -10,12 +10,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ascua.kernels import hopper, mosaic, reference
 from ascua.kernels.batch import Batch
-from ascua.kernels.grouped_matmul.hopper_plan import Tiles, list_visits
+from ascua.kernels.grouped_matmul.hopper_plan import Tiles, choose_tiles, list_visits
 from ascua.kernels.latent_attention import LatentHeads, LatentPages
 from ascua.kernels.paged_attention import Heads
 from ascua.kernels.paged_attention.hopper_schedule import LEAST_SHARE, UNIT_COST, list_tiles, make_schedule
 from ascua.kernels.pages import PAGE_SIZE, Pages
-from ascua.kernels.samples import random_attention, random_choice, random_latent_attention, random_weights
+from ascua.kernels.samples import (
+    random_attention,
+    random_choice,
+    random_latent_attention,
+    random_weights,
+    rows_exact_in_fp8,
+)
+from ascua.kernels.weights import Weights
 
 KERNELS, REFERENCE = hopper.kernels(interpret=True), reference.kernels()
 LAYER = jnp.int32(1)
@@ -47,6 +54,31 @@ MATMULS = {  # format, group sizes, N, K, Tiles(rows, outputs, depth, stages, sp
 @pytest.mark.parametrize("case", MATMULS)
 def test_matmul_tiles(case):
     multiply(*MATMULS[case])
+
+
+def test_fp8_rows_lose_only_their_rounding():
+    rng, sizes = np.random.default_rng(0), jnp.asarray([5, 0, 140])
+    weights, tiles = random_weights(rng, (2, 3, 144, 384), "fp8"), Tiles(128, 128, 128, 2, 1, 2, has_fp8_rows=True)
+    run = jax.jit(functools.partial(KERNELS.grouped_matmul, out_dtype=jnp.bfloat16, tiles=tiles))
+
+    def both(rows):
+        rows = rows.at[145:].set(jnp.nan)
+        want = REFERENCE.grouped_matmul(rows, weights, LAYER, sizes, jnp.float32)
+        return np.asarray(run(rows, KERNELS.arrange(weights), LAYER, sizes), np.float32)[:145], np.asarray(want)[:145]
+
+    assert_close(*both(rows_exact_in_fp8(rng, 147, 384)), 145)
+    got, want = both(jnp.asarray(rng.normal(size=(147, 384)) * 10.0 ** rng.integers(-3, 4, (147, 1)), jnp.bfloat16))
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert errors.min() > 0.015 and errors.max() < 2**-4  # e4m3 has three bits after the point
+
+
+def test_only_fp8_weights_with_many_rows_get_fp8_rows():
+    def has_fp8_rows(m, groups, storage, k=6144):
+        return choose_tiles(m, k, Weights.abstract((1, groups, 512, k), storage), 132).has_fp8_rows
+
+    assert has_fp8_rows(8192 * 8, 256, "fp8") and has_fp8_rows(8192, 1, "fp8")
+    assert not any([has_fp8_rows(256 * 8, 32, "fp8"), has_fp8_rows(256, 1, "fp8"), has_fp8_rows(8192, 1, "int4")])
+    assert not has_fp8_rows(8192, 1, "fp8", k=192)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int4"])

@@ -21,7 +21,10 @@ from ascua.kernels.pages import PAGE_SIZE, Pages
 from ascua.kernels.weights import Weights
 
 MISSING = offline.missing_packages()
-pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"compiling for Hopper needs {' and '.join(MISSING)}")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(MISSING), reason=f"compiling for Hopper needs {' and '.join(MISSING)}"),
+]
 
 FORMATS, TOKENS = ["plain", "fp8", "int4"], [1, 64, 8192]
 MATRICES = {  # layers, groups, rows for each token, N, K; the stacks of experts pass 2^31 elements in one layer
@@ -128,7 +131,9 @@ def test_matmul(name, tokens, format):
     # Five warpgroups trade registers. If they started with fewer than they share out, one would wait for ever.
     assert tiles.outputs < 256 or kernel.registers == 96
     partial_sums = 4 * tiles.splits * m * n if tiles.splits > 1 else 0
-    assert report.temporary_bytes < partial_sums + 2**20
+    assert not tiles.has_fp8_rows or kernel.registers == 168  # and so do three
+    rounded_rows = m * k * (1 + 4 / 128) * tiles.has_fp8_rows
+    assert report.temporary_bytes < partial_sums + rounded_rows + 2**20
     assert not control_flow(report)
 
 
