@@ -75,7 +75,7 @@ def _add_plan_flags(plan: Command) -> None:
     plan.add("output_tokens", whole_number(1), 1024, "and its reply")
     plan.add_switch("compile", "compile the step for these GPUs, and report its memory and collectives")
     plan.add_switch("json", "print JSON")
-    plan.omitted = ["cpu_devices"]
+    plan.omitted = ["cpu_devices", "no_prefix_cache"]
     add_engine_flags(plan)
 
 
@@ -86,7 +86,7 @@ def _add_sweep_flags(sweep: Command) -> None:
     sweep.add("steps", whole_number(1), 16, "the decode steps to time")
     sweep.add("out", Path, "sweep", "the folder for the JSON, the plot and any traces")
     sweep.add_switch("trace", "record a profiler trace of each row")
-    sweep.omitted, sweep.repeated = ["max_running", "max_context", "dp", "tp", "ep"], SWEPT
+    sweep.omitted, sweep.repeated = ["max_running", "max_context", "no_prefix_cache", "dp", "tp", "ep"], SWEPT
     add_engine_flags(sweep)
     add_cluster_flags(sweep)
 

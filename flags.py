@@ -44,9 +44,11 @@ class Command:
     def add_choice(self, name: str, meaning: str, *aliases: str) -> None:
         self.add(name, str, "auto", meaning, *aliases, metavar="|".join(CHOICES[name]))
 
-    def add_switch(self, name: str, meaning: str) -> None:
+    def add_switch(self, name: str, meaning: str, *aliases: str) -> None:
+        if name in self.omitted:
+            return
         is_on = _variable(name).lower() in ("1", "true", "yes", "on")
-        self.parser.add_argument(flag(name), action="store_true", default=is_on, help=meaning)
+        self.parser.add_argument(flag(name), *aliases, action="store_true", default=is_on, help=meaning)
 
     def add_list(self, name: str, meaning: str, *aliases: str, **more: Any) -> None:
         items = value.split(";" if name == "mesh" else ",") if (value := _variable(name)) else []
@@ -105,6 +107,9 @@ def add_engine_flags(command: Command) -> None:
     command.add("max_running", int, None, running, "--max-num-seqs", "--max-running-requests")
     step = "tokens in a step; longer prompts take several (GPU: 8192; CPU: 256)"
     command.add("max_step_tokens", int, None, step, "--max-num-batched-tokens", "--chunked-prefill-size")
+    command.add_switch(
+        "no_prefix_cache", "share no pages between requests", "--no-enable-prefix-caching", "--disable-radix-cache"
+    )
     command.add("layers", int, None, "run only the first few layers, for experiments")
     command.add_switch("random_weights", "read no weights, for experiments; MODEL may then be a bare config.json")
     command.add("mesh", str, None, "how to use the devices, as dp=2,tp=4,ep=8 (the best by `ascua plan`)")

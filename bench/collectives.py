@@ -38,8 +38,8 @@ def _walk(bodies: dict[str, list[tuple[str, ...]]], name: str, times: int) -> It
     for _, shape, operation, rest in bodies[name]:
         if kind := re.fullmatch(f"({KINDS})(-start)?", operation):
             operands = sum(_bytes(shapes[each]) for each in re.findall(r"%([\w.-]+)", rest.partition(")")[0]))
-            has_operands = kind[2] and kind[1] != "all-reduce"  # such a start gives them back beside its result
-            yield kind[1], max(operands, _bytes(shape) - operands * bool(has_operands)), times
+            returned = _bytes(shape) - (operands if kind[2] else 0)  # a start gives its operands back too
+            yield kind[1], max(operands, returned), times
         trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
         for callee in re.findall(r"%([\w.-]+)", " ".join(CALLEES.findall(rest))):
             yield from _walk(bodies, callee, times * int(trips[1] if trips else 1))

@@ -90,7 +90,10 @@ class Trial:
         return Timing(*rates, 1000 * float(np.median(seconds)), load.sum((0, 2)).tolist(), imbalance)
 
     def _submit(self, lengths: tuple[int, ...], seed: int, **settings: object) -> Core:
-        core, rng = Core(Scheduler(self._runner.limits, math.inf), self), np.random.default_rng(seed)
+        core, rng = (
+            Core(Scheduler(self._runner.limits, math.inf, reuse_prefixes=False), self),
+            np.random.default_rng(seed),
+        )
         for id, length in enumerate(lengths):
             prompt = rng.integers(self._runner.limits.vocab, size=length).tolist()
             core.scheduler.submit(Request(id=id, prompt=prompt, seed=id, **settings))  # pyright: ignore[reportArgumentType]

@@ -109,10 +109,13 @@ class Decoder(nnx.Module):
         return Pool(kv, indexer and empty(indexer.dim, layers=sum(kind.has_indexer for kind in self.config.layers)))
 
     def __call__(
-        self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels
+        self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels, may_write: jax.Array | None = None
     ) -> tuple[jax.Array, Pool, jax.Array]:
-        """Appends the batch's tokens [T] to the pool. Gives their final hidden states [T, hidden], and Carry.load."""
-        step, indexer = begin_step(self.config, self.layout, batch, pool, kernels), self.config.indexer
+        """Appends the batch's tokens [T] to the pool. Gives their final hidden states [T, hidden], and Carry.load.
+
+        A sequence that `may_write` [S] denies leaves the pool as it is, and its results mean nothing.
+        """
+        step, indexer = begin_step(self.config, self.layout, batch, pool, kernels, may_write), self.config.indexer
         memory = Memory(pool, indexer and jnp.zeros((len(tokens), indexer.top), jnp.int32))
         start = Carry(self._embed(tokens), memory, jnp.zeros(len(self.order), jnp.int32))
         residual, memory, load = self._run(self.order, [jnp.int32(0)] * len(self.stacks), step, 0, start)

@@ -63,13 +63,16 @@ class Step:
         return jnp.concatenate([part.astype(x.dtype) for part in parts], axis=-1)
 
 
-def begin_step(config: Config, layout: Layout, batch: Batch, pool: Pool, kernels: Kernels) -> Step:
+def begin_step(
+    config: Config, layout: Layout, batch: Batch, pool: Pool, kernels: Kernels, may_write: jax.Array | None
+) -> Step:
     heads, index, positions = attention_heads(config, layout), index_heads(config), batch.positions()
     if isinstance(heads, Heads):
         attend = kernels.paged_attention(batch, heads)
     else:
         attend = None if index else kernels.latent_attention(batch, heads)
     pages = batch.page_table[batch.slots[batch.sequence_of_rows()], positions // PAGE_SIZE]
+    writes = (positions >= 0) & (True if may_write is None else may_write[batch.sequence_of_rows()])
     angles = positions[:, None, None] * jnp.asarray(config.rope.frequencies, jnp.float32)
     return Step(
         kernels=kernels,
@@ -78,7 +81,7 @@ def begin_step(config: Config, layout: Layout, batch: Batch, pool: Pool, kernels
         select=index and kernels.token_selection(batch, index),
         count=batch.query_starts[-1:],
         positions=positions,
-        pages=jnp.where(positions < 0, jax.tree.leaves(pool)[0].shape[1], pages),
+        pages=jnp.where(writes, pages, jax.tree.leaves(pool)[0].shape[1]),
         cos=jnp.cos(angles) * config.rope.gain,
         sin=jnp.sin(angles) * config.rope.gain,
         interleaved=config.rope.interleaved,

@@ -73,9 +73,8 @@ class Engine:
             self._ended.extend(request.id for request in generation.requests)  # the collector may run this anywhere
 
     def _submit(self, requests: list[Request], inbox: deque[Output]) -> None:
-        for request in requests:
-            self._inboxes[request.id] = inbox
-            self._core.scheduler.submit(request)
+        self._inboxes |= {request.id: inbox for request in requests}
+        self._core.scheduler.submit(*requests)
 
     def _step(self, inbox: deque[Output]) -> None:
         while self._ended:

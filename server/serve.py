@@ -68,6 +68,7 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        await asyncio.wait(tasks)
         has_failed = bool(service.failure)
         service.fail(service.failure or "the server shut down")
         await engine.stop(is_sound=bool(service.loaded) and not has_failed)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from ..chat.caller import Caller
 from ..chat.errors import GenerationError, InvalidRequest
 from ..chat.fields import parse_fields
 from .chat import read_chat
@@ -22,6 +23,7 @@ from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response
 from .gate import Gate, Keys
 from .respond import Responder
 from .service import Service
+from .session import session_key
 from .workers import read_run
 
 WORKERS = WORKERS_PREFIX + "accounts/{account}/ai"
@@ -47,13 +49,14 @@ def create_app(service: Service, keys: Keys) -> ASGIApp:
 
 
 async def _generate(service: Service, read: Callable[[Json], Call], request: Request) -> Responder:
-    def parse() -> tuple[Delivery, str, Call]:
+    def parse() -> tuple[Delivery, str, Call, Caller]:
         fields = read_object(request.scope.pop("body"))
         delivery = parse_fields(fields, Delivery)
-        return delivery, service.resolve_name(request.path_params.get("model") or delivery.model), read(fields)
+        caller = Caller(request.scope["account"], session_key(request.headers, fields))
+        return delivery, service.resolve_name(request.path_params.get("model") or delivery.model), read(fields), caller
 
-    delivery, model, call = await asyncio.to_thread(parse)
-    stream = await service.open(call.prompts, call.sampling, may_wait=not delivery.options.reject_if_busy)
+    delivery, model, call, caller = await asyncio.to_thread(parse)
+    stream = await service.open(call.prompts, call.sampling, caller, may_wait=not delivery.options.reject_if_busy)
     return Responder(service, stream, call.reply(stream.generation, model, delivery.stream_options), delivery.stream)
 
 

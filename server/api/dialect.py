@@ -70,7 +70,8 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         prompt, completion = self.generation.prompt_tokens, self.generation.completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return usage | {"prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens}}
 
     def _token_text(self, token: int) -> str:
         """A token that is only part of a character is written out, as OpenAI does, so that no two look alike."""

@@ -1,6 +1,7 @@
 """What every request passes first: the key check, and the limits on its body."""
 
 import asyncio
+import hashlib
 import hmac
 from collections.abc import Iterable
 
@@ -29,21 +30,23 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._accounts)
 
-    def refusal(self, authorization: str, path: str) -> ApiError | None:
+    def admit(self, authorization: str, path: str) -> str | ApiError:
+        """The account that the request acts for: the one in its path, or else its key's."""
+        named = path.removeprefix(f"{WORKERS_PREFIX}accounts/").partition("/")[0]  # empty on other routes
         if not self._accounts or path in OPEN_PATHS:
-            return None
+            return named
         scheme, _, given = authorization.encode("latin-1").partition(b" ")
         accounts = {account for key, account in self._accounts if hmac.compare_digest(key, given.strip())}
         if scheme.lower() != b"bearer" or not accounts:
             return ApiError(401, "Send a valid key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
-        named = path.removeprefix(f"{WORKERS_PREFIX}accounts/").partition("/")[0]  # empty on other routes
         if named and not accounts & {named, ""}:
             return ApiError(403, "This key belongs to another account.")
-        return None
+        # A key without an account is one in itself. No path can name that one, as it has a slash.
+        return named or min(accounts) or f"key/{hashlib.sha256(given.strip()).hexdigest()[:32]}"
 
 
 class Gate:
-    """Leaves the body in scope["body"]. Plain ASGI, as Starlette's own middleware halves the rate of streaming."""
+    """Fills scope["body"] and scope["account"]. Plain ASGI: Starlette's middleware halves the rate of streaming."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app, self._keys = app, keys
@@ -52,7 +55,8 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        refusal = self._keys.refusal(request.headers.get("authorization", ""), scope["path"])
+        account = scope["account"] = self._keys.admit(request.headers.get("authorization", ""), scope["path"])
+        refusal = account if isinstance(account, ApiError) else None
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 scope["body"] = await _read(request, keep=0 if refusal else MAX_BODY_BYTES)

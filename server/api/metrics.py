@@ -84,6 +84,9 @@ class Metrics:
             (gauge, "vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc", usage),
             (counter, "vllm:prompt_tokens", "Prompt tokens read", stats.prompt_tokens),
             (counter, "vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
+            (counter, "vllm:prefix_cache_queries", "Prompt tokens looked up", stats.prompt_tokens),
+            (counter, "vllm:prefix_cache_hits", "Prompt tokens found in the cache", stats.cached_tokens),
+            (counter, "ascua:page_tag_mismatches", "Requests aborted by the page check", stats.tag_mismatches),
             (counter, "vllm:num_preemptions", "Times that a request gave up its pages", stats.preemptions),
             (counter, "ascua:compilations", "Programs compiled after warm-up", stats.compilations),
         ]:

@@ -35,6 +35,7 @@ class Responder:
 
         watcher = asyncio.create_task(self._watch(receive))
         try:
+            await self.stream.wait_for_ranks()
             if self.streamed:
                 await self._send_events(send_in_time)
             else:
@@ -44,6 +45,10 @@ class Responder:
         finally:
             watcher.cancel()
             self.service.close(self.stream)
+
+    @property
+    def _headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"x-ascua-rank", ",".join(map(str, sorted(set(self.stream.ranks)))).encode())]
 
     async def _watch(self, receive: Receive) -> None:
         """The server does not cancel a handler whose client has left."""
@@ -57,10 +62,11 @@ class Responder:
         while not self.stream.is_over:
             pieces += await self.stream.take()
         response = await asyncio.to_thread(lambda: json_response(self.reply.whole(join(pieces))))
+        response.raw_headers += self._headers
         await response(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS + self._headers})
         opening = self.reply.first_events()
         try:
             while not self.stream.is_over:

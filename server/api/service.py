@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
+from ..chat.caller import Caller
 from ..chat.errors import GenerationError, InvalidRequest
 from ..chat.generation import Completion, Generation, join
 from ..chat.prompts import Prompt, Prompter
 from ..chat.sampling import Sampling
 from ..engine.messages import Capacity, Output, Request
 from ..engine.process import EngineDied
-from ..engine.wire import Report
+from ..engine.wire import Placed, Report
 from .errors import ApiError
 from .metrics import Metrics, Timing
+
+log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 300.0  # an engine that has work, and finishes no step for this long, is frozen
 
@@ -22,7 +26,7 @@ SILENCE_SECONDS = 300.0  # an engine that has work, and finishes no step for thi
 class Engine(Protocol):
     def submit(self, requests: list[Request]) -> None: ...
     def abort(self, ids: list[int]) -> None: ...
-    async def report(self) -> Report: ...
+    async def report(self) -> Report | Placed: ...
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Stream:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self._pieces: list[Completion] = []
+        self.ranks: list[int] = []  # of its choices, once the engine has placed them
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -51,6 +56,15 @@ class Stream:
         else:
             self._pieces.append(item)
         self._changed.set()
+
+    def place(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+        self._changed.set()
+
+    async def wait_for_ranks(self) -> None:
+        while not self.ranks and not self._error:
+            self._changed.clear()
+            await self._changed.wait()
 
     async def take(self, patience: float | None = None) -> list[Completion]:
         """All that has arrived, one piece for each choice. Empty if nothing does within `patience` seconds."""
@@ -93,13 +107,15 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return name or self.names[0]
 
-    async def open(self, prompts: list[Prompt], sampling: Sampling, *, may_wait: bool) -> Stream:
+    async def open(self, prompts: list[Prompt], sampling: Sampling, caller: Caller, *, may_wait: bool) -> Stream:
         """Starts generating. The caller must close the stream."""
         arrived, count = time.monotonic(), len(prompts) * sampling.n
         loaded = self._admit(count, may_wait)
-        generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity)
+        generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity, caller)
         self._admit(count, may_wait)  # others came in meanwhile
         stream = Stream(generation)
+        if loaded.capacity.ranks == 1:
+            stream.place([0])
         for request in generation.requests:
             self._live[request.id] = stream, Timing(arrived, time.monotonic(), len(request.prompt))
         loaded.engine.submit(generation.requests)
@@ -147,7 +163,11 @@ class Service:
         if self._live and self._watchdog.when() is None:
             self._watchdog.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
 
-    def _deliver(self, report: Report) -> None:
+    def _deliver(self, report: Report | Placed) -> None:
+        if isinstance(report, Placed):
+            for stream in {self._live[id][0] for id in report.ranks if id in self._live}:
+                stream.place(list(report.ranks.values()))
+            return
         self.metrics.stats, now = report.stats, time.monotonic()
         for output in report.outputs:
             if output.id in self._live:  # or an abort crossed it on the way
@@ -157,6 +177,8 @@ class Service:
         try:
             piece = stream.generation.add(output)
         except GenerationError as error:
+            if output.finish == "corrupt":
+                log.error("A page's tag did not match, and its request was aborted. This is a fault in the server.")
             stream.put(error)
             self.close(stream, "error")
             return

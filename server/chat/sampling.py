@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from ..engine.messages import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Capacity, Request
+from .caller import Caller
 from .errors import InvalidRequest
 
 MAX_CHOICES = 128
@@ -38,6 +39,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: Alternatives | None = None
     prompt_logprobs: bool = False
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     @property
     def stop_strings(self) -> list[str]:
@@ -49,7 +51,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens must not be above max_tokens.", "min_tokens")
 
-    def request(self, id: int, prompt: list[int], choice: int, end_tokens: set[int], capacity: Capacity) -> Request:
+    def request(
+        self, id: int, prompt: list[int], choice: int, end_tokens: set[int], capacity: Capacity, caller: Caller
+    ) -> Request:
         room = capacity.max_context - len(prompt)
         # With max_tokens 0 the prompt is only scored: one token is drawn, and never shown.
         max_tokens = room if self.max_tokens is None else min(max(self.max_tokens, 1), room)
@@ -72,6 +76,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
             logit_bias=self.logit_bias,
             logprobs=self.logprobs,
             score_prompt=self.prompt_logprobs,
+            scope=caller.scope(self.cache_salt),
+            session=caller.session_digest,
         )
 
 

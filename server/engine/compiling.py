@@ -46,7 +46,7 @@ class Compiler:
             block = self._upload(SCORED_ROWS, 2)
             last_hidden = rows = scored = None
             for size in limits.token_buckets:
-                _, _, hidden, last_hidden, rows, _ = add("forward", size)
+                _, _, hidden, last_hidden, rows, *_ = add("forward", size)
                 scored = add("gather_scored", size, hidden, block)
             add("score", 0, weights, scored, block)
             for size in limits.row_buckets:

@@ -24,7 +24,12 @@ class Core:
     def capacity(self) -> Capacity:
         limits = self.scheduler.limits
         return Capacity(
-            limits.vocab, limits.max_context, limits.slots * limits.ranks, limits.pages * limits.ranks, limits.page_size
+            limits.vocab,
+            limits.max_context,
+            limits.slots * limits.ranks,
+            limits.pages * limits.ranks,
+            limits.page_size,
+            limits.ranks,
         )
 
     @property

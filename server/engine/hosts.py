@@ -66,15 +66,17 @@ class Hosts:
     def follow(self, start: Callable[[StepPlan], Callable[[], Any]], wants_drain: Callable[[], bool]) -> None:
         """Runs the leader's plans until it has no more."""
         assert self._channel
-        wait, steps, has_asked = None, 0, False
+        running, steps, has_asked = None, 0, False
         while (message := self._channel.receive(0.1, StepPlan | str)) != DISMISSED:
-            if message:
-                wait, steps = start(message), steps + 1
+            previous, running = running, start(message) if message else None
+            steps += bool(message)
+            if previous:
+                previous()  # or a step that failed here would leave the others waiting for ever
             if wants_drain() and not has_asked:
                 has_asked = True
                 self._channel.send(DRAIN)
-        if wait:
-            wait()
+        if running:
+            running()
         log.info("Dismissed by the leader after %d steps", steps)
         self.disband()
 

@@ -102,7 +102,7 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
     shape, heads = config.attention, attention_heads(config, decoder.layout).queries
     attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
     per_token = max(mlp, attention) + 4 * (3 * config.hidden + (2 * config.indexer.top if config.indexer else 0))
-    tables = limits.slots * (PAGES_COLUMN + limits.pages_for(limits.max_context) + config.vocab)
+    tables = limits.slots * (PAGES_COLUMN + 4 * limits.pages_for(limits.max_context) + config.vocab)
     logits = 6 * max(limits.slots, SCORED_ROWS) * config.vocab
     return limits.step_tokens * per_token + 4 * (tables + logits) + (0 if on_cpu else GPU_SCRATCH_BYTES)
 

@@ -7,8 +7,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 64
 
-# timeout: never left the queue. failed: the logits were not finite.
-Finish = Literal["stop", "length", "timeout", "failed"]
+# timeout: never left the queue. failed: the logits were not finite. corrupt: a page's tag was not as expected.
+Finish = Literal["stop", "length", "timeout", "failed", "corrupt"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,8 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
     score_prompt: bool = False
+    scope: bytes = b""  # only requests with the same one share pages
+    session: bytes = b""
 
     @property
     def is_penalised(self) -> bool:
@@ -56,9 +58,10 @@ class Output:
     token: int | None = None
     finish: Finish | None = None
     logprob: Logprob | None = None
-    # These two come with the first token.
+    # These three come with the first token.
     prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
     queued_seconds: float | None = None
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Capacity:
     max_running: int
     pages: int
     page_size: int
+    ranks: int = 1
 
 
 @dataclass
@@ -78,5 +82,7 @@ class Stats:
     # Totals since start-up.
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    cached_tokens: int = 0
     preemptions: int = 0
+    tag_mismatches: int = 0
     compilations: int = 0  # after warm-up

@@ -39,6 +39,7 @@ class Options:
     max_step_tokens: int | None = None
     layers: int | None = None
     random_weights: bool = False
+    no_prefix_cache: bool = False
     queue_timeout: float = 600
     mesh: Any = None  # "dp=2,tp=4", or a mapping; kept as the text
     sharding: Any = None  # a TOML file or a mapping; kept as the whole table of rules

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .plan import SCORED_ROWS, SPILLED_WRITES, Limits, StepPlan
-from .rank import Work
+from .work import Work
 
 
 def pack(works: list[Work], limits: Limits) -> StepPlan:
@@ -19,6 +19,7 @@ def pack(works: list[Work], limits: Limits) -> StepPlan:
         _fill(view.context_lengths, work.context_lengths, 0)
         _fill(view.slots, work.slots, 0)
         _fill(view.sampled, list(work.sampled), len(view.sampled))
+        _fill(view.stamps, work.stamps, limits.slots)
         _fill(view.writes, writes[: len(view.writes)], limits.slots)
         spilled.append(writes[len(view.writes) :])
     upload.flags.writeable = False
@@ -44,7 +45,7 @@ def _fit(size: int, buckets: list[int]) -> int:
 
 def _fill(array: np.ndarray, values: Sequence, padding: int) -> None:
     if values:
-        array[: len(values)] = values
+        array[: len(values)] = np.array(values, np.int64)  # tags wrap around
     array[len(values) :] = padding
 
 

@@ -15,13 +15,16 @@ from .messages import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, Request
 
 LAST_SAMPLED = -1  # in place of a token that the host has not seen yet
 
-# A slot's columns, all 32 bits wide: these scalars, the listed tokens, their biases, then the page table.
+# A slot's columns, all 32 bits wide: these scalars, two for tags.py, the listed tokens, their biases, and then each
+# entry of the page table followed by its expected tag.
 FLOAT_COLUMNS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 INT_COLUMNS = ("top_k", "seed_low", "seed_high", "earliest_stop", "biased", "listed")
 MAX_LISTED = MAX_BIASED_TOKENS + MAX_STOP_TOKENS
-TOKENS_COLUMN = len(FLOAT_COLUMNS) + len(INT_COLUMNS)
+NONCE_COLUMN = len(FLOAT_COLUMNS) + len(INT_COLUMNS)
+BROKEN_COLUMN, TOKENS_COLUMN = NONCE_COLUMN + 1, NONCE_COLUMN + 2
 BIASES_COLUMN = TOKENS_COLUMN + MAX_LISTED
 PAGES_COLUMN = BIASES_COLUMN + MAX_LISTED
+TAG_COLUMN = -1  # a write to it names a page, and not a slot
 
 SPILLED_WRITES = 1024  # in each extra upload, when a step has more writes than its own holds
 SCORED_ROWS = 64  # prompt rows whose logits exist at once
@@ -50,19 +53,19 @@ class Limits:
         """For sampling, which has one row per request."""
         return self._buckets(self.slots)
 
-    def pages_for(self, tokens: int) -> int:
+    def pages_for(self, tokens: Any) -> Any:
         return -(-tokens // self.page_size)
 
     def upload_sizes(self, bucket: int) -> tuple[int, ...]:
         sequences = min(bucket, self.slots)
-        writes = 32 + 4 * sequences + bucket // self.page_size
-        return bucket, sequences + 1, sequences, sequences, sequences, 3 * writes
+        stamps = 2 * sequences + bucket // self.page_size
+        return bucket, sequences + 1, sequences, sequences, sequences, 3 * stamps, 3 * (48 + 3 * stamps)
 
     def unpack(self, upload: Any, bucket: int) -> "Upload":
         """Views of one rank's upload, on the host or on the device."""
         edges = [0, *np.cumsum(self.upload_sizes(bucket)).tolist()]
-        *parts, writes = (upload[start:end] for start, end in itertools.pairwise(edges))
-        return Upload._make([*parts, writes.reshape(-1, 3)])
+        *parts, stamps, writes = (upload[start:end] for start, end in itertools.pairwise(edges))
+        return Upload._make([*parts, stamps.reshape(-1, 3), writes.reshape(-1, 3)])
 
     def _buckets(self, largest: int) -> list[int]:
         sizes = (self.smallest_bucket * self.bucket_ratio**power for power in itertools.count())
@@ -77,6 +80,7 @@ class Upload(NamedTuple):
     context_lengths: Any  # [S]
     slots: Any  # [S]
     sampled: Any  # [S]: the sequences that draw a token, then S as padding
+    stamps: Any  # [N, 3]
     writes: Any  # [W, 3]
 
 
@@ -104,17 +108,20 @@ class Ranked(NamedTuple):
 
 
 class StepResult(NamedTuple):
+    sound: np.ndarray  # [ranks, sequences]: whether all of a sequence's tags have always matched
     tokens: np.ndarray | None  # [ranks, rows]; negative where the logits were not finite
     ranked: Ranked | None
     scored: list[Ranked]  # one for each of the plan's blocks
     load: np.ndarray | None = None  # [devices, layers]: the rows that experts had, if the programs count them
 
 
-def settings_columns(request: Request) -> dict[int, int]:
+def settings_columns(request: Request, nonce: int) -> dict[int, int]:
     """The value of each column that a request sets."""
     listed = [*request.logit_bias, *(request.stop_tokens if request.min_tokens else ())]
     floats = np.array([getattr(request, name) for name in FLOAT_COLUMNS], np.float32).view(np.int32).tolist()
     seed = np.array([request.seed], "<u8").view("<i4").tolist()
     ints = [request.top_k, *seed, len(request.prompt) + request.min_tokens, len(request.logit_bias), len(listed)]
     biases = np.array(list(request.logit_bias.values()), np.float32).view(np.int32).tolist()
-    return dict([*enumerate(floats + ints), *enumerate(listed, TOKENS_COLUMN), *enumerate(biases, BIASES_COLUMN)])
+    return dict(
+        [*enumerate([*floats, *ints, nonce, 0]), *enumerate(listed, TOKENS_COLUMN), *enumerate(biases, BIASES_COLUMN)]
+    )

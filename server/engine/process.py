@@ -51,10 +51,10 @@ class EngineProcess:
     def abort(self, ids: list[int]) -> None:
         self._writer.write(wire.frame(wire.Abort(ids)))
 
-    async def report(self) -> wire.Report:
+    async def report(self) -> wire.Report | wire.Placed:
         while isinstance(reply := await self._receive(), wire.Drain):
             self.drain_wanted.set()
-        assert isinstance(reply, wire.Report)
+        assert isinstance(reply, wire.Report | wire.Placed)
         return reply
 
     async def stop(self, *, is_sound: bool) -> None:

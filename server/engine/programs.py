@@ -18,15 +18,9 @@ from ...model.step import Pool
 from ...sharding.split import EVERY_AXIS
 from . import plan
 from .messages import MAX_TOP_LOGPROBS
+from .tags import Tables
 
 Leaves = list[jax.Array]
-
-
-class Tables(NamedTuple):
-    """What the host writes, one row per slot."""
-
-    settings: jax.Array  # [slots, PAGES_COLUMN]
-    pages: jax.Array  # [slots, pages of the longest context]
 
 
 class Drawn(NamedTuple):
@@ -57,15 +51,14 @@ class Programs:
         def per_slot(*shape: int) -> jax.Array:
             return jnp.zeros((limits.slots, *shape), jnp.int32)
 
-        tables = Tables(per_slot(plan.PAGES_COLUMN), per_slot(limits.pages_for(limits.max_context)))
         return (
             self._decoder(self.weight_shapes).empty_pool(limits.pages),
-            tables,
+            Tables.empty(limits),
             Drawn(per_slot(), per_slot(limits.vocab)),
         )
 
     def write(self, tables: Tables, writes: jax.Array) -> Tables:
-        return self._write(tables, self._own(writes))
+        return tables.write(self._own(writes))
 
     def set_history(self, drawn: Drawn, upload: jax.Array) -> Drawn:
         own = self._own(upload)
@@ -73,22 +66,26 @@ class Programs:
 
     def forward(
         self, bucket: int, pool: Pool, tables: Tables, weights: Leaves, last: jax.Array, upload: jax.Array
-    ) -> tuple[Pool, Tables, jax.Array, jax.Array, Rows, jax.Array | None]:
-        """Also gives the hidden states of all tokens [bucket, hidden], and of the rows to sample [slots, hidden]."""
+    ) -> tuple[Pool, Tables, jax.Array, jax.Array, Rows, jax.Array, jax.Array | None]:
+        """Also gives the hidden states of all tokens [bucket, hidden] and of the rows to sample [slots, hidden].
+
+        The last two results are StepResult's `sound` and `load`.
+        """
         step = self.limits.unpack(self._own(upload), bucket)
-        tables = self._write(tables, step.writes)
+        tables, sound = self._guard(tables.write(step.writes), step)
         batch = Batch(step.query_starts, step.context_lengths, step.slots, tables.pages, bucket)
         fed_back = jnp.maximum(last[step.slots[batch.sequence_of_rows()]], 0)
         tokens = jnp.where(step.tokens == plan.LAST_SAMPLED, fed_back, step.tokens)
-        hidden, pool, load = self._decoder(weights)(tokens, batch, pool, self.kernels)
+        hidden, pool, load = self._decoder(weights)(tokens, batch, pool, self.kernels, may_write=sound)
 
         sequences = len(step.sampled)
         sampled = jnp.pad(step.sampled, (0, self.limits.slots - sequences), constant_values=sequences)
         rows = Rows(
             jnp.where(sampled < sequences, step.slots[sampled], self.limits.slots), step.context_lengths[sampled]
         )
-        loads = (lax.all_gather(load, EVERY_AXIS) if self._devices > 1 else load[None]) if self._count_load else None
-        return pool, tables, hidden, hidden[step.query_starts[sampled + 1] - 1], rows, loads
+        sound = self._of_all_devices(sound).reshape(self.limits.ranks, -1, sequences).all(axis=1)
+        loads = self._of_all_devices(load) if self._count_load else None
+        return pool, tables, hidden, hidden[step.query_starts[sampled + 1] - 1], rows, sound, loads
 
     def logits(self, bucket: int, weights: Leaves, hidden: jax.Array, rows: Rows) -> jax.Array:
         return self._decoder(weights).logits(hidden[:bucket], jnp.sum(rows.slots < self.limits.slots), self.kernels)
@@ -119,20 +116,19 @@ class Programs:
         logits = self._decoder(weights).logits(hidden, jnp.sum(self._own(block)[:, 0] >= 0), self.kernels)
         return self.rank(logits, block[..., 1])
 
+    def _guard(self, tables: Tables, step: plan.Upload) -> tuple[Tables, jax.Array]:
+        tables, sound = tables.check(step.slots, self.limits.pages_for(step.context_lengths))
+        return tables.stamp(step.stamps), sound
+
+    def _of_all_devices(self, result: jax.Array) -> jax.Array:
+        return lax.all_gather(result, EVERY_AXIS) if self._devices > 1 else result[None]
+
     def _own(self, upload: jax.Array) -> jax.Array:
         return upload[lax.axis_index("dp") if self.limits.ranks > 1 else 0]
 
     def _of_all_ranks(self, result: jax.Array) -> jax.Array:
         """The leader reads results from its own first device."""
         return lax.all_gather(result, "dp") if self.limits.ranks > 1 else result[None]
-
-    def _write(self, tables: Tables, writes: jax.Array) -> Tables:
-        slots, columns, values = writes.T
-        pages_slots = jnp.where(columns < plan.PAGES_COLUMN, self.limits.slots, slots)
-        return Tables(
-            tables.settings.at[slots, columns].set(values, mode="drop"),
-            tables.pages.at[pages_slots, columns - plan.PAGES_COLUMN].set(values, mode="drop"),
-        )
 
     def _decoder(self, weights: Leaves) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))

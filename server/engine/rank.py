@@ -1,39 +1,40 @@
 """Scheduling within one data-parallel rank: who runs, for how many tokens, in which slot and pages."""
 
+import bisect
+import random
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from .pages import PageAllocator
-from .plan import LAST_SAMPLED, PAGES_COLUMN, Limits, settings_columns
+from .pages import Page, PagePool
+from .plan import LAST_SAMPLED, Limits, settings_columns
+from .prefix import extend_digests, stamp_of
 from .sequence import Sequence
-
-
-@dataclass
-class Work:
-    """One rank's share of a step."""
-
-    tokens: list[int] = field(default_factory=list)
-    query_starts: list[int] = field(default_factory=lambda: [0])
-    context_lengths: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    writes: dict[tuple[int, int], int] = field(default_factory=dict)  # (slot, column) to value
-    histories: list[np.ndarray] = field(default_factory=list)
-    sampled: dict[int, Sequence] = field(default_factory=dict)  # by place in the batch
-    scored: list[tuple[int, int, Sequence]] = field(default_factory=list)  # a row, the next token, their owner
-    preemptions: int = 0
+from .work import Work
 
 
 class Rank:
-    """First come, first served. When pages run out, the newest request gives way and is later recomputed."""
+    """First come, first served. When pages run out, the newest request gives way, and later resumes from the cache."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.allocator = PageAllocator(limits.pages)
+    def __init__(self, limits: Limits, reuses_prefixes: bool) -> None:
+        self.limits, self._reuses_prefixes = limits, reuses_prefixes
+        self.pool = PagePool(limits.pages)
         self.free_slots = list(reversed(range(limits.slots)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
+        self.admitted_pages = 0  # new ones, since start-up
+        self._nonces = random.Random(0)
+
+    @property
+    def load(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def has_room(self, pages: int) -> bool:
+        return self.load < self.limits.slots and pages + self.load < self.pool.available
+
+    def count_cached(self, sequence: Sequence) -> int:
+        """By bisection, which is right as long as prefixes have been evicted from their ends."""
+        return bisect.bisect_left(sequence.digests, True, key=lambda digest: digest not in self.pool)
 
     def schedule(self, now: float) -> Work:
         work = Work()
@@ -44,10 +45,13 @@ class Rank:
                     self._advance(sequence, work)
         while self.waiting and not work.preemptions and self._has_budget(work):
             sequence = next(iter(self.waiting))
-            if not self._can_admit(sequence):
+            if (hits := self._hits_if_admissible(sequence, work)) is None:
                 break
-            self._admit(sequence, work, now)
+            self._admit(sequence, hits, work, now)
             self._advance(sequence, work)
+        # Only now: the device checks a step's readers before it knows whether that step's writers may stamp.
+        for digest, page in work.filled.items():
+            self.pool.cache(page, digest)
         return work
 
     def release(self, sequence: Sequence) -> None:
@@ -56,8 +60,8 @@ class Rank:
         if sequence.slot is not None:
             del self.running[sequence]
             self.free_slots.append(sequence.slot)
-            self.allocator.free(sequence.pages)
-            sequence.slot, sequence.pages, sequence.computed = None, [], 0
+            self.pool.release(sequence.pages)
+            sequence.slot, sequence.pages, sequence.computed, sequence.stamped = None, [], 0, 0
 
     def _has_budget(self, work: Work) -> bool:
         return len(work.tokens) < self.limits.step_tokens
@@ -65,39 +69,51 @@ class Rank:
     def _missing_pages(self, sequence: Sequence) -> int:
         return self.limits.pages_for(sequence.target) - len(sequence.pages)
 
-    def _can_admit(self, sequence: Sequence) -> bool:
-        # A spare page for each running request keeps a newcomer from being preempted straight away. A preempted
-        # request waits for its last token, which went to the slot that it lost.
-        has_room = self._missing_pages(sequence) + len(self.running) <= self.allocator.available
-        return has_room and bool(self.free_slots) and not sequence.in_flight
+    def _hits_if_admissible(self, sequence: Sequence, work: Work) -> list[Page] | None:
+        if not self.free_slots or sequence.in_flight:  # a preempted request's last token went to the slot that it lost
+            return None
+        # A spare page for each running request keeps a newcomer from being preempted straight away.
+        wanted = self._missing_pages(sequence) + len(self.running)
+        if wanted - self.count_cached(sequence) > self.pool.available:
+            return None
+        digests = sequence.digests[: sequence.reusable // self.limits.page_size]
+        hits = self.pool.find(digests)
+        if len(hits) < len(digests) and digests[len(hits)] in work.filled:
+            return None  # in one more step it can share that page too
+        return hits if wanted - len(hits) + self.pool.count_idle(hits) <= self.pool.available else None
 
-    def _admit(self, sequence: Sequence, work: Work, now: float) -> None:
+    def _admit(self, sequence: Sequence, hits: list[Page], work: Work, now: float) -> None:
         del self.waiting[sequence]
         self.running[sequence] = None
         slot = sequence.slot = self.free_slots.pop()
+        sequence.nonce, sequence.stamped = self._nonces.getrandbits(32), len(hits)
+        sequence.computed = len(hits) * self.limits.page_size
         if sequence.admitted is None:
-            sequence.admitted = now
-        work.writes.update({(slot, column): value for column, value in settings_columns(sequence.request).items()})
+            sequence.admitted, sequence.cached_tokens = now, sequence.computed
+        columns = settings_columns(sequence.request, sequence.nonce)
+        work.writes.update({(slot, column): value for column, value in columns.items()})
         if sequence.request.is_penalised:
             prompt = sequence.request.prompt
             history = 2 * np.bincount(np.array(sequence.tokens[len(prompt) :], int), minlength=self.limits.vocab)
             history[prompt] += 1  # once, however often a token occurs
             work.histories.append(np.concatenate([[slot], history]))
+        for page, digest in zip(hits, sequence.digests, strict=False):
+            self.pool.share(page)
+            work.append_page(sequence, page, stamp_of(digest))
+        self.admitted_pages += self._missing_pages(sequence)
         self._grow(sequence, work)
 
     def _grow(self, sequence: Sequence, work: Work) -> None:
         """Gives a sequence the pages that it lacks, unless it is itself preempted to find them."""
         missing = self._missing_pages(sequence)
-        while missing > self.allocator.available and sequence.slot is not None:
+        while missing > self.pool.available and sequence.slot is not None:
             newest = next(reversed(self.running))
             self.release(newest)
             self.waiting[newest] = None
             self.waiting.move_to_end(newest, last=False)
             work.preemptions += 1
-        if missing and sequence.slot is not None:
-            for page in self.allocator.allocate(missing):
-                work.writes[sequence.slot, PAGES_COLUMN + len(sequence.pages)] = page
-                sequence.pages.append(page)
+        for _ in range(0 if sequence.slot is None else missing):
+            work.append_page(sequence, self.pool.allocate())
 
     def _advance(self, sequence: Sequence, work: Work) -> None:
         assert sequence.slot is not None
@@ -111,6 +127,19 @@ class Rank:
         if end == sequence.target:
             work.sampled[len(work.slots)] = sequence
             sequence.in_flight += 1
+        work.sequences.append(sequence)
         work.query_starts.append(len(work.tokens))
         work.context_lengths.append(end)
         work.slots.append(sequence.slot)
+        # A page that a token in flight fills is stamped a step late, once the host knows that token.
+        while sequence.stamped < min(end, len(sequence.tokens)) // self.limits.page_size:
+            work.stamps.append(self._stamp_next(sequence, work))
+
+    def _stamp_next(self, sequence: Sequence, work: Work) -> tuple[int, int, int]:
+        assert sequence.slot is not None
+        extend_digests(sequence.digests, sequence.request.scope, sequence.tokens, self.limits.page_size)
+        place, digest = sequence.stamped, sequence.digests[sequence.stamped]
+        if self._reuses_prefixes:
+            work.filled[digest] = sequence.pages[place]
+        sequence.stamped += 1
+        return sequence.slot, place, stamp_of(digest)

@@ -25,7 +25,7 @@ class Runner:
             self._tables = run["write", 0](self._tables, writes)
         for history in plan.histories:
             self._drawn = run["set_history", 0](self._drawn, history)
-        self._pool, self._tables, hidden, last_hidden, rows, load = run["forward", plan.bucket](
+        self._pool, self._tables, hidden, last_hidden, rows, sound, load = run["forward", plan.bucket](
             self._pool, self._tables, self._weights, self._drawn.last, plan.upload
         )
 
@@ -43,5 +43,5 @@ class Runner:
             Ranked(*run["score", 0](self._weights, run["gather_scored", plan.bucket](hidden, block), block))
             for block in plan.scored
         ]
-        result = jax.tree.map(lambda array: array.addressable_data(0), StepResult(tokens, ranked, scored, load))
+        result = jax.tree.map(lambda array: array.addressable_data(0), StepResult(sound, tokens, ranked, scored, load))
         return functools.partial(jax.device_get, jax.copy_to_host_async(result))

@@ -8,26 +8,45 @@ from collections.abc import Callable
 
 from .messages import Finish, Logprob, Output, Request, Stats
 from .packing import pack
+from .placement import Placement
 from .plan import SCORED_ROWS, Limits, Ranked, StepPlan, StepResult
-from .rank import Rank, Work
+from .prefix import extend_digests
+from .rank import Rank
 from .sequence import Sequence
+from .work import Work
 
 
 class Scheduler:
     """Plans may run ahead of results. Each plan is committed once, in the order made."""
 
-    def __init__(self, limits: Limits, queue_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        queue_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        reuse_prefixes: bool = True,
+    ) -> None:
         """`queue_seconds` is the longest that a request waits for its first step."""
         self.limits, self.queue_seconds, self.clock = limits, queue_seconds, clock
-        self.ranks = [Rank(limits) for _ in range(limits.ranks)]
+        self.ranks = [Rank(limits, reuse_prefixes) for _ in range(limits.ranks)]
+        self._placement = Placement(self.ranks)
         self.sequences: dict[int, Sequence] = {}
         self._uncommitted: deque[list[Work]] = deque()
         self._totals = Stats()
 
-    def submit(self, request: Request) -> None:
-        index, rank = min(enumerate(self.ranks), key=lambda item: len(item[1].waiting) + len(item[1].running))
-        sequence = self.sequences[request.id] = Sequence(request, index, list(request.prompt), self.clock())
-        rank.waiting[sequence] = None
+    def submit(self, *requests: Request) -> list[int]:
+        """Gives each one's rank."""
+        ranks, last = [], None
+        for request in requests:
+            is_same = last and (last.request.scope, last.request.prompt) == (request.scope, request.prompt)
+            digests = list(last.digests) if last and is_same else []  # the choices of `n` are hashed once
+            extend_digests(digests, request.scope, request.prompt, self.limits.page_size)
+            last = self.sequences[request.id] = Sequence(request, list(request.prompt), self.clock(), digests)
+            last.rank = self._placement.choose(last)
+            self.ranks[last.rank].waiting[last] = None
+            ranks.append(last.rank)
+        return ranks
 
     def end(self, id: int) -> None:
         """Forgets a request, if it is still here. Steps already sent compute it in vain."""
@@ -57,6 +76,11 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         outputs = []
         for rank, work in enumerate(self._uncommitted.popleft()):
+            if not result.sound[rank].all():
+                pairs = zip(work.sequences, result.sound[rank], strict=False)
+                outputs += [
+                    output for sequence, is_sound in pairs if not is_sound and (output := self._condemn(sequence))
+                ]
             for index, (_, token, sequence) in enumerate(work.scored):
                 block, row = divmod(index, SCORED_ROWS)
                 sequence.prompt_logprobs.append(_logprob(sequence.request, token, result.scored[block], rank, row))
@@ -75,8 +99,17 @@ class Scheduler:
             self._totals,
             running=sum(len(rank.running) for rank in self.ranks),
             waiting=sum(len(rank.waiting) for rank in self.ranks),
-            used_pages=sum(self.limits.pages - rank.allocator.available for rank in self.ranks),
+            used_pages=sum(self.limits.pages - rank.pool.available for rank in self.ranks),
         )
+
+    def _condemn(self, sequence: Sequence) -> Output | None:
+        """Even one that has ended has entries to remove: steps that were sent before the host knew made them."""
+        self.ranks[sequence.rank].pool.forget(sequence.digests)
+        if self.sequences.get(sequence.request.id) is not sequence:
+            return None
+        self.end(sequence.request.id)
+        self._totals.tag_mismatches += 1
+        return Output(sequence.request.id, finish="corrupt")
 
     def _append(self, sequence: Sequence, token: int, ranked: Ranked | None, row: int) -> Output:
         request, is_first = sequence.request, not sequence.generated
@@ -90,6 +123,8 @@ class Scheduler:
         if is_first:
             assert sequence.admitted is not None
             self._totals.prompt_tokens += len(request.prompt)
+            self._totals.cached_tokens += sequence.cached_tokens
+            output.cached_tokens = sequence.cached_tokens
             output.queued_seconds = sequence.admitted - sequence.arrived
             output.prompt_logprobs = sequence.prompt_logprobs if request.score_prompt else None
         return output

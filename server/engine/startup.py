@@ -1,6 +1,7 @@
 """From a model's small files and the options, to devices that hold the model. Every host goes the same way."""
 
 import dataclasses
+import functools
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,10 @@ OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout")
 def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> Core:
     """The leader's engine, once it has run its first step."""
     started, runner = time.monotonic(), start_runner(model, folder, options, hosts)
-    trial, core = (Core(Scheduler(runner.limits, options.queue_timeout), runner, hosts.send_plan) for _ in range(2))
+    scheduler = functools.partial(
+        Scheduler, runner.limits, options.queue_timeout, reuse_prefixes=not options.no_prefix_cache
+    )
+    trial, core = (Core(scheduler(), runner, hosts.send_plan) for _ in range(2))
     trial.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
     while trial.is_busy:
         trial.step()
@@ -81,6 +85,8 @@ def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:
     machine = claim_machine(options, hosts)
     if options.kernels == "interpret" and machine.devices > 1:
         raise ValueError(f"--kernels interpret runs on one device, but there are {machine.devices}")
+    if machine.on_cpu and machine.devices > 1:  # a CPU program that was read from the cache hangs in its collectives
+        jax.config.update("jax_enable_compilation_cache", False)
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -25,7 +25,11 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
 
     log.info("Kernels: %s, on %s", kernels.name, jax.local_devices()[0].device_kind)
     if machine.devices > 1:
-        how = "as given" if len(options.axes) == 3 else "chosen by its estimates; `ascua plan` ranks the others"
+        how = (
+            "as given"
+            if "ep" in options.axes and len(options.axes) > 1
+            else "chosen by its estimates; `ascua plan` ranks the others"
+        )
         log.info("Mesh: %s (%s), on %d devices, %d on each host", chosen.mesh, how, machine.devices, machine.per_host)
         log.info("Copied: %s", describe_copies(decoder))
     weights, pool, kv = footprint.weights / GIB, footprint.pool / GIB, jnp.dtype(decoder.kv_dtype).name

@@ -48,6 +48,12 @@ class Drain(msgspec.Struct, tag=True):
     """Another host was told to stop."""
 
 
+class Placed(msgspec.Struct, tag=True):
+    """Answers a Submit, if there are several dp ranks."""
+
+    ranks: dict[int, int]  # by request id
+
+
 class Report(msgspec.Struct, tag=True):
     """Sent after every step."""
 
@@ -56,7 +62,7 @@ class Report(msgspec.Struct, tag=True):
 
 
 Command = Start | Submit | Abort | Ping | Stop
-Reply = Ready | Refused | Failed | Drain | Report
+Reply = Ready | Refused | Failed | Drain | Placed | Report
 commands = msgspec.msgpack.Decoder(Command)
 replies = msgspec.msgpack.Decoder(Reply)
 

@@ -98,7 +98,7 @@ def _serve(core: Core, hosts: Hosts, link: Link) -> NoReturn:
     while True:
         commands = link.take(0 if core.is_busy else 0.2)
         for command in commands:
-            _apply(command, core, hosts)
+            _apply(command, core, hosts, link)
         if hosts.is_drain_wanted():
             link.send(wire.Drain())
         if commands or core.is_busy:
@@ -107,11 +107,12 @@ def _serve(core: Core, hosts: Hosts, link: Link) -> NoReturn:
             link.send(wire.Report(outputs, stats))
 
 
-def _apply(command: wire.Command, core: Core, hosts: Hosts) -> None:
+def _apply(command: wire.Command, core: Core, hosts: Hosts, link: Link) -> None:
     match command:
         case wire.Submit(requests):
-            for request in requests:
-                core.scheduler.submit(request)
+            ranks = core.scheduler.submit(*requests)
+            if core.scheduler.limits.ranks > 1:
+                link.send(wire.Placed({request.id: rank for request, rank in zip(requests, ranks, strict=True)}))
         case wire.Abort(ids):
             for id in ids:
                 core.scheduler.end(id)

@@ -5,7 +5,7 @@ import pytest
 
 import ascua
 from support import releases, tiny
-from support.oracle import assert_matches, recorded, stats
+from support.oracle import assert_cached_runs_match, assert_matches, recorded, stats
 
 
 @pytest.mark.parametrize("name", ["granite", "smollm"])
@@ -33,6 +33,7 @@ def test_kimi_and_glm_as_published(name, tmp_path):
     folder = releases.write_release(tmp_path, name)
     engine = ascua.Engine(folder, dtype="float32", kv_tokens=512, max_running=4, max_step_tokens=4)
     assert_matches(engine, recorded(name)["runs"])
+    assert_cached_runs_match(engine, recorded(name)["runs"])
 
 
 def test_pallas_kernels_generate_what_the_reference_does(tiny_model):

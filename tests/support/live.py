@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -42,6 +44,12 @@ class Client(httpx.Client):
     def wait_until_idle(self):
         gauges = ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
         wait_for(lambda: not any(map(self.metric, gauges)))
+
+
+def with_support():
+    """The variables for a process that imports this package."""
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def wait_for(condition, seconds=60):

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +16,7 @@ from ascua.server.engine.options import Options
 from ascua.server.engine.startup import start_machine
 from ascua.sharding.mesh import parse_axes
 
+from .live import with_support
 from .network import ADDRESSES, SECRET, started, two_hosts
 
 # The first is longer than a sparse model's selection. With dp=8, some ranks have nothing to do.
@@ -25,8 +25,7 @@ PROMPTS, GENERATED = (100, 9, 33), 4
 
 def logprobs_of(cases, devices=1, hosts=1):
     """Each case is a folder, and its options."""
-    cases, tests = [(str(folder), options) for folder, options in cases], str(Path(__file__).parents[1])
-    env = os.environ | SECRET | {"PYTHONPATH": os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))}
+    cases, env = [(str(folder), options) for folder, options in cases], with_support() | SECRET
     with contextlib.ExitStack() as stack:
         processes = []
         for index, there in enumerate(stack.enter_context(two_hosts()) if hosts > 1 else [[]]):

@@ -21,5 +21,15 @@ def assert_matches(engine, runs):
         np.testing.assert_allclose([item.top[0][1] for item in logprobs], run["best"], rtol=0, atol=0.002)
 
 
+def assert_cached_runs_match(engine, runs):
+    """After `assert_matches`, which has left the prompts in the cache."""
+    run = max(runs, key=lambda run: len(run["prompt"]))
+    settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": len(run["continuation"])}
+    (again,) = engine.generate(run["prompt"], **settings)
+    assert again.cached_tokens == (len(run["prompt"]) - 1) // 64 * 64 > 0
+    want = run["logprobs"][len(run["prompt"]) - 1 :]
+    np.testing.assert_allclose([item.logprob for item in again.logprobs], want, rtol=0, atol=0.002)
+
+
 def stats(engine):
     return engine._core.scheduler.stats()

@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+from .live import with_support
 from .scripted import scripted_server
 
 
@@ -22,8 +22,7 @@ class ScriptedProcess:
 
 @contextlib.contextmanager
 def scripted_processes(folder, count):
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    command, env = [sys.executable, "-P", "-m", __name__, str(folder)], os.environ | {"PYTHONPATH": path}
+    command, env = [sys.executable, "-P", "-m", __name__, str(folder)], with_support()
     with contextlib.ExitStack() as stack:
         servers = []
         for _ in range(count):

@@ -1,0 +1,23 @@
+"""Who a call is from, as far as the cache is concerned."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Caller:
+    account: str = ""
+    session: bytes | None = None
+
+    def scope(self, salt: str) -> bytes:
+        """Only calls with the same one share pages."""
+        return _digest(_digest(self.account.encode(errors="surrogatepass")) + salt.encode(errors="surrogatepass"))
+
+    @functools.cached_property
+    def session_digest(self) -> bytes:
+        return _digest(self.scope("") + self.session) if self.session else b""
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()

@@ -1,0 +1,20 @@
+"""Names for full pages. Each depends on its scope and on every token up to its end, and on nothing else."""
+
+import hashlib
+from array import array
+
+
+def extend_digests(digests: list[bytes], scope: bytes, tokens: list[int], page_size: int) -> None:
+    """Appends those that the tokens have filled since."""
+    for start in range(len(digests) * page_size, len(tokens) - page_size + 1, page_size):
+        before = digests[-1] if digests else _digest(scope, b"scope")
+        digests.append(_digest(before + array("i", tokens[start : start + page_size]).tobytes(), b"page"))
+
+
+def stamp_of(digest: bytes) -> int:
+    """What a full page's writer adds to its tag."""
+    return int.from_bytes(digest[:4], "little")
+
+
+def _digest(data: bytes, kind: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16, person=kind).digest()
