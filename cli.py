@@ -12,6 +12,7 @@ from .flags import (
     Command,
     add_cluster_flags,
     add_engine_flags,
+    add_pool_flags,
     add_weight_flags,
     fields_of,
     numbers,
@@ -46,10 +47,13 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add("queue_timeout", float, 600, "seconds that a request may wait for its first step")
     add_engine_flags(serve)
     add_cluster_flags(serve)
+    add_pool_flags(serve)
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
     _add_listening_flags(router)
     router.add_list("replica", "a replica's URL; dns+http://NAME:PORT is every address that NAME has")
+    router.add_list("prefill", "likewise a prefill pool, in place of replicas")
+    router.add_list("decode", "and a decode pool")
 
     chat = Command(commands, "chat", "talk to a model in the terminal", _chat)
     chat.add("system", str, None, "a system message")
@@ -75,6 +79,7 @@ def _add_plan_flags(plan: Command) -> None:
     plan.add("output_tokens", whole_number(1), 1024, "and its reply")
     plan.add_switch("compile", "compile the step for these GPUs, and report its memory and collectives")
     plan.add_switch("json", "print JSON")
+    plan.add_choice("role", "a prefill or decode pool needs some memory for transfers")
     plan.omitted = ["cpu_devices", "no_prefix_cache"]
     add_engine_flags(plan)
 

@@ -42,7 +42,7 @@ class Command:
         )
 
     def add_choice(self, name: str, meaning: str, *aliases: str) -> None:
-        self.add(name, str, "auto", meaning, *aliases, metavar="|".join(CHOICES[name]))
+        self.add(name, str, CHOICES[name][0], meaning, *aliases, metavar="|".join(CHOICES[name]))
 
     def add_switch(self, name: str, meaning: str, *aliases: str) -> None:
         if name in self.omitted:
@@ -128,10 +128,22 @@ def add_cluster_flags(command: Command) -> None:
     command.add("host_timeout", float, 30, "seconds of silence after which a host counts as lost")
 
 
+def add_pool_flags(command: Command) -> None:
+    command.add_choice("role", "whether it is a prefill pool, a decode pool or an ordinary server")
+    command.add("transfer_host", str, None, "where a prefill pool listens for decode pools (--host)")
+    command.add(
+        "transfer_port", whole_number(0, 65535), 0, "and at which port; 0 takes a free one, which routers learn"
+    )
+    command.add("transfer_timeout", float, 30, "seconds without progress after which a decode pool prefills by itself")
+    command.add("min_transfer_tokens", int, 128, "a decode pool prefills by itself what lacks fewer than this")
+
+
 def options_of(arguments: argparse.Namespace) -> Options:
     given = fields_of(Options, arguments)
     axes = [f"{axis}={size}" for axis in MESH_ALIASES if (size := getattr(arguments, axis, None))]
     given["mesh"] = ",".join(filter(None, [given.get("mesh"), *axes])) or None
+    if "transfer_host" in given:
+        given["transfer_host"] = given["transfer_host"] or arguments.host
     if "hosts" in given:
         cluster = find_cluster(given["coordinator"], given["hosts"], given["host_index"], os.environ)
         given |= vars(cluster) if cluster else {}

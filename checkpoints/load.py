@@ -69,7 +69,7 @@ class _Reader:
         for (_, cuts), stored in zip(source.parts, zip(*tensors, strict=True), strict=True):
             storages: set[Storage] = {each.storage for each in stored}
             windows, skips = zip(
-                *(window_of(cuts, number, storages | {storage}) for number in self._local), strict=True
+                *(window_of(cuts, number, {*storages, storage}) for number in self._local), strict=True
             )
             # Devices run one program, so experts that were stored in different formats are converted beforehand.
             read = functools.partial(_read_as, storage if len(storages) > 1 else None)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from ..kernels.weights import Format, Storage, Weights
+from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.parameters import Linear, Role, Table
 
@@ -66,6 +67,27 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for stored in (checkpoint[name] for name in names[:: -(-len(names) // SAMPLED_TENSORS)]):
         digest.update(stored.read(*[range(1)] * (len(stored.shape) - 1), range(stored.shape[-1])).values.tobytes())
     return digest.hexdigest()[:16]
+
+
+def identity(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
+    """What two pools must share to share pages. It is the same in every precision, converted or not."""
+    names = sorted(
+        name for name, stored in checkpoint.items() if len(stored.shape) == 1 or name.endswith("mlp.gate.weight")
+    )
+    digest = hashlib.sha256()
+    for stored in (checkpoint[name] for name in [*names[:: -(-len(names) // SAMPLED_TENSORS)], EMBEDDING]):
+        middle = [range(size // 2, size // 2 + 1) for size in stored.shape[:-1]]
+        digest.update(np.asarray(stored.read(*middle, range(stored.shape[-1])).values).astype("bfloat16").tobytes())
+    fields = {
+        name: str(value)
+        for name, value in vars(config).items()
+        if name not in ("family", "max_context", "unused_layers")
+    }
+    fields = {
+        name: text if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
+        for name, text in fields.items()
+    }
+    return fields | {"the hash of the weights": digest.hexdigest()[:16]}
 
 
 def layer_of(name: str) -> int:

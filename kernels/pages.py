@@ -39,6 +39,13 @@ class Pages:
             self.scales.at[where].set(scales.astype(self.scales.dtype), mode="drop"),
         )
 
+    def converted(self, dtype: DTypeLike) -> "Pages":
+        """All of it, so this is for a few pages."""
+        if dtype == jnp.float8_e4m3fn:
+            codes, scales = (self.values, self.scales) if self.scales is not None else fp8.quantise(self._read())
+            return Pages(codes, scales.astype(jnp.bfloat16))
+        return Pages(self._read().astype(dtype), None)
+
     def read(self, layer: jax.Array | int, pages: jax.Array) -> jax.Array:
         """Whole pages in float32: [len(pages), ..., PAGE_SIZE, dim]."""
         return self._read(layer, pages)

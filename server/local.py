@@ -31,12 +31,14 @@ class Engine:
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         checked = Options(**options)
+        if checked.role != "both":
+            raise ValueError("a prefill or decode pool needs `ascua serve`")
         if checked.host_index:
             follow(str(model), checked)
         folder = find_model(str(model), may_be_config=checked.random_weights)
         self._prompter = Prompter(folder, may_lack_tokenizer=checked.random_weights)
         hosts = Hosts(checked)
-        self._core = start_core(str(model), folder, checked, hosts)
+        self._core, _ = start_core(str(model), folder, checked, hosts)
         if hosts.count > 1:
             atexit.register(lambda: (self._core.finish(), hosts.dismiss()))
         self._inboxes: dict[int, deque[Output]] = {}  # by request id

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import shlex
 import signal
 import threading
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import hypercorn.asyncio
 
 from ..checkpoints.folder import find_model
+from ..sharding.cluster import read_secret
 from .api.app import create_app
 from .api.gate import Keys
 from .api.listening import http_config, listen, url_of
@@ -41,9 +43,10 @@ class ServerOptions:
 async def serve(model: str, options: Options, server: ServerOptions) -> None:
     """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
     keys = Keys(server.api_key)
+    secret = b"" if options.role == "both" else read_secret(os.environ)
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
     url = url_of(listener)
-    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting)
+    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting, secret)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)

@@ -60,7 +60,9 @@ def find_cluster(
 
 def read_secret(variables: Mapping[str, str]) -> bytes:
     if not (secret := variables.get(SECRET_VARIABLE, "").strip()):  # a secret made from a file ends in a newline
-        raise ValueError(f"every host needs the same {SECRET_VARIABLE}; make one with `openssl rand -hex 32`")
+        raise ValueError(
+            f"every host, pool and their router need the same {SECRET_VARIABLE}; make one with `openssl rand -hex 32`"
+        )
     return secret.encode(errors="surrogateescape")
 
 

@@ -9,8 +9,8 @@ import jax.extend.backend
 from .channel import LOOPBACK, Channel
 
 
-def start_jax(channel: Channel, silence_seconds: float) -> None:
-    """Before JAX has looked at a device."""
+def start_jax(channel: Channel, silence_seconds: float) -> str:
+    """Before JAX has looked at a device. Gives the address that other hosts reach this one at."""
     cluster, family = channel.cluster, socket.AF_INET6 if channel.cluster.is_ipv6 else socket.AF_INET
     with socket.create_server(("", 0), family=family) as spare:
         port = spare.getsockname()[1]
@@ -33,7 +33,8 @@ def start_jax(channel: Channel, silence_seconds: float) -> None:
     # A leader's own name may mean loopback to itself, so it takes the address that host 1 knows it by.
     seen = socket.getaddrinfo(cluster.leader.strip("[]"), None, family)[0][4][0]
     seen = channel.exchange(seen)[1]
-    _use_gloo_at(address if cluster.host_index else seen)
+    _use_gloo_at(address := address if cluster.host_index else seen)
+    return address
 
 
 def _use_gloo_at(address: str) -> None:

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from ..chat.caller import Caller
 from ..chat.errors import GenerationError, InvalidRequest
 from ..chat.fields import parse_fields
+from . import offer
 from .chat import read_chat
 from .completions import read_completion
 from .dialect import Call, Delivery, Json, read_object
@@ -49,10 +50,12 @@ def create_app(service: Service, keys: Keys) -> ASGIApp:
 
 
 async def _generate(service: Service, read: Callable[[Json], Call], request: Request) -> Responder:
+    prefill = offer.read_offer(service.secret, request.headers.get(offer.HEADER, "")) if service.secret else ""
+
     def parse() -> tuple[Delivery, str, Call, Caller]:
         fields = read_object(request.scope.pop("body"))
         delivery = parse_fields(fields, Delivery)
-        caller = Caller(request.scope["account"], session_key(request.headers, fields))
+        caller = Caller(request.scope["account"], session_key(request.headers, fields), prefill)
         return delivery, service.resolve_name(request.path_params.get("model") or delivery.model), read(fields), caller
 
     delivery, model, call, caller = await asyncio.to_thread(parse)
@@ -67,8 +70,8 @@ async def _health(service: Service, request: Request) -> Response:
 
 
 async def _ready(service: Service, request: Request) -> Response:
-    service.require_ready()
-    return json_response({"status": "ready"})
+    capacity = service.require_ready().capacity
+    return json_response({"status": "ready", "role": capacity.role, "transfer_port": capacity.transfer_port or None})
 
 
 async def _metrics(service: Service, request: Request) -> Response:

@@ -87,12 +87,19 @@ class Metrics:
             (counter, "vllm:prefix_cache_queries", "Prompt tokens looked up", stats.prompt_tokens),
             (counter, "vllm:prefix_cache_hits", "Prompt tokens found in the cache", stats.cached_tokens),
             (counter, "ascua:page_tag_mismatches", "Requests aborted by the page check", stats.tag_mismatches),
+            (counter, "ascua:transferred_tokens", "Tokens whose pages went between pools", stats.transferred_tokens),
             (counter, "vllm:num_preemptions", "Times that a request gave up its pages", stats.preemptions),
             (counter, "ascua:compilations", "Programs compiled after warm-up", stats.compilations),
         ]:
             family = kind(name, meaning, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family
+        fallbacks = counter(
+            "ascua:prefill_fallbacks", "Long prompts that a decode pool prefilled itself", labels=["reason"]
+        )
+        for reason, count in stats.fallbacks.items():
+            fallbacks.add_metric([reason], count)
+        yield fallbacks
         info = gauge("vllm:cache_config_info", "The pool's size", labels=["block_size", "num_gpu_blocks"])
         info.add_metric([str(capacity.page_size), str(capacity.pages)], 1)
         yield info

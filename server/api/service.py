@@ -80,8 +80,9 @@ class Stream:
 
 
 class Service:
-    def __init__(self, names: list[str], max_waiting: int) -> None:
-        self.names, self.max_waiting = names, max_waiting
+    def __init__(self, names: list[str], max_waiting: int, secret: bytes = b"") -> None:
+        """A prefill or decode pool has the cluster's secret."""
+        self.names, self.max_waiting, self.secret = names, max_waiting, secret
         self.metrics = Metrics(names[0])
         self.loaded: Loaded | None = None
         self.failure: str | None = None
@@ -90,7 +91,7 @@ class Service:
 
     @property
     def is_idle(self) -> bool:
-        return not self._live
+        return not self._live and not self.metrics.stats.open_exports
 
     def require_ready(self) -> Loaded:
         if self.failure:
@@ -160,7 +161,7 @@ class Service:
         return loaded
 
     def _expect_report(self) -> None:
-        if self._live and self._watchdog.when() is None:
+        if (self._live or self.secret) and self._watchdog.when() is None:
             self._watchdog.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
 
     def _deliver(self, report: Report | Placed) -> None:

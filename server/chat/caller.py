@@ -1,4 +1,4 @@
-"""Who a call is from, as far as the cache is concerned."""
+"""Who a call is from, as far as pages are concerned."""
 
 import functools
 import hashlib
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Caller:
     account: str = ""
     session: bytes | None = None
+    prefill: str = ""  # the pool that its router offers
 
     def scope(self, salt: str) -> bytes:
         """Only calls with the same one share pages."""

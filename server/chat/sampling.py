@@ -78,6 +78,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
             score_prompt=self.prompt_logprobs,
             scope=caller.scope(self.cache_salt),
             session=caller.session_digest,
+            prefill=caller.prefill,
         )
 
 

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from ...sharding.devices import Devices
+from .moving import KV_DTYPES
 from .plan import SCORED_ROWS, SPILLED_WRITES
 from .programs import Programs
 
-Compiled = dict[tuple[str, int], Any]  # by name and bucket, which is 0 for a program that has one size
+Compiled = dict[tuple[str, int], Any]  # by name, and by bucket or other variant
 Program = tuple[Any, tuple[Any, ...]]  # jitted, and the shapes of its arguments
 
-DONATED = {"write": 1, "set_history": 1, "forward": 2, "draw": 1}  # how many of the first arguments
-TOLD_BUCKET = ("forward", "logits")
+DONATED = {"write": 1, "set_history": 1, "forward": 2, "draw": 1, "import_pages": 2}  # how many of the first arguments
+TOLD_BUCKET = ("forward", "logits", "export_pages")
 
 
 class Compiler:
@@ -43,6 +44,11 @@ class Compiler:
 
             add("write", 0, tables, self._upload(SPILLED_WRITES, 3))
             add("set_history", 0, drawn, self._upload(1 + limits.vocab))
+            order = self._upload(3 + limits.block_pages)
+            if limits.role == "decode":
+                add("import_pages", 0, self._pool, tables, self._devices.shapes(self._programs.block_shapes()), order)
+            for kind in range(len(KV_DTYPES) if limits.role == "prefill" else 0):
+                add("export_pages", kind, self._pool, tables, order)
             block = self._upload(SCORED_ROWS, 2)
             last_hidden = rows = scored = None
             for size in limits.token_buckets:

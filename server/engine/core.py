@@ -19,6 +19,7 @@ class Core:
         """`announce` gives each plan to the other hosts."""
         self.scheduler, self._device, self._announce = scheduler, device, announce
         self._running: Callable[[], StepResult] | None = None
+        self.is_stalled = False  # the last step could do nothing: its requests wait for another pool
 
     @property
     def capacity(self) -> Capacity:
@@ -30,6 +31,7 @@ class Core:
             limits.pages * limits.ranks,
             limits.page_size,
             limits.ranks,
+            limits.role,
         )
 
     @property
@@ -43,6 +45,7 @@ class Core:
         if plan and self._announce:
             self._announce(plan)
         previous, self._running = self._running, self._device.start(plan) if plan else None
+        self.is_stalled = not plan and not previous
         return outputs + self.scheduler.commit(previous()) if previous else outputs
 
     def finish(self) -> None:

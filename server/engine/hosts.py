@@ -27,6 +27,7 @@ class Hosts:
 
     def __init__(self, options: Options, on_loss: Callable[[str], Any] = give_up) -> None:
         self._channel, self._silence_seconds = None, options.host_timeout
+        self.address = "127.0.0.1"
         cluster = find_cluster(options.coordinator, options.hosts, options.host_index, {})
         self.count, self.index = (cluster.hosts, cluster.host_index) if cluster else (1, 0)
         if cluster:
@@ -40,7 +41,7 @@ class Hosts:
         if self._channel:
             from ...sharding.distributed import start_jax
 
-            start_jax(self._channel, self._silence_seconds)
+            self.address = start_jax(self._channel, self._silence_seconds)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every host's value, once all have given theirs."""

@@ -21,6 +21,7 @@ from .plan import PAGES_COLUMN, SCORED_ROWS, Limits
 
 GIB = 2**30
 GPU_SCRATCH_BYTES = GIB // 2  # for the parts that kernels split their work into
+BLOCK_BYTES = 32 * 2**20  # on each device
 CPU_POOL_BYTES = GIB  # of a host; a CPU shares its memory with everything else on the machine
 
 
@@ -58,9 +59,14 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         smallest_bucket=1 if on_cpu else 8,
         bucket_ratio=4 if on_cpu else 2,
         ranks=ranks,
+        role=options.role,
     )
-    weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
     page = size_of(decoder.pool_shapes(1))
+    if options.role != "both":
+        most = limits.pages_for(min(limits.step_tokens, limits.max_context))
+        limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // page, most)))
+    weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
+    working += 4 * limits.blocks_per_step * limits.block_pages * page  # of two steps, and perhaps widened
     pages = room = (machine.budget - weights - working) // page
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))

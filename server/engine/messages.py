@@ -6,6 +6,7 @@ from typing import Literal
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 64
+FALLBACKS = ("none_offered", "unreachable", "refused", "timeout", "damaged")  # why a decode pool prefilled by itself
 
 # timeout: never left the queue. failed: the logits were not finite. corrupt: a page's tag was not as expected.
 Finish = Literal["stop", "length", "timeout", "failed", "corrupt"]
@@ -33,6 +34,7 @@ class Request:
     score_prompt: bool = False
     scope: bytes = b""  # only requests with the same one share pages
     session: bytes = b""
+    prefill: str = ""  # where a prefill pool listens for transfers
 
     @property
     def is_penalised(self) -> bool:
@@ -72,6 +74,8 @@ class Capacity:
     pages: int
     page_size: int
     ranks: int = 1
+    role: str = "both"
+    transfer_port: int = 0
 
 
 @dataclass
@@ -79,10 +83,13 @@ class Stats:
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
+    open_exports: int = 0
     # Totals since start-up.
     prompt_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
     tag_mismatches: int = 0
+    transferred_tokens: int = 0
+    fallbacks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FALLBACKS, 0))
     compilations: int = 0  # after warm-up

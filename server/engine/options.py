@@ -15,9 +15,19 @@ CHOICES = {
     "kv_dtype": ("auto", "bf16", "fp8"),
     "dtype": ("auto", "bf16", "float32"),
     "kernels": ("auto", "reference", "interpret"),
+    "role": ("both", "prefill", "decode"),
 }
-COUNTS = ("kv_tokens", "max_context", "max_running", "max_step_tokens", "layers", "cpu_devices", "hosts")
-SECONDS = ("queue_timeout", "join_timeout", "host_timeout")
+COUNTS = (
+    "kv_tokens",
+    "max_context",
+    "max_running",
+    "max_step_tokens",
+    "layers",
+    "cpu_devices",
+    "hosts",
+    "min_transfer_tokens",
+)
+SECONDS = ("queue_timeout", "join_timeout", "host_timeout", "transfer_timeout")
 MOST_SECONDS = 10**6
 MOST_CPU_DEVICES = 256
 ALIASES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp32": "float32"}  # as other servers spell them
@@ -49,6 +59,11 @@ class Options:
     host_index: int | None = None
     join_timeout: float = 600
     host_timeout: float = 30
+    role: str = "both"
+    transfer_host: str = "127.0.0.1"
+    transfer_port: int = 0
+    transfer_timeout: float = 30
+    min_transfer_tokens: int = 128
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

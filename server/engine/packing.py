@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .plan import SCORED_ROWS, SPILLED_WRITES, Limits, StepPlan
-from .work import Work
+from .plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, StepPlan
+from .work import Block, Work
 
 
 def pack(works: list[Work], limits: Limits) -> StepPlan:
-    bucket = _fit(max(len(work.tokens) for work in works), limits.token_buckets)
+    bucket = _fit(max(len(work.tokens) for work in works), [0, *limits.token_buckets])
     upload = np.zeros((len(works), sum(limits.upload_sizes(bucket))), np.int32)
     spilled = []
     for work, row in zip(works, upload, strict=True):
@@ -20,8 +20,9 @@ def pack(works: list[Work], limits: Limits) -> StepPlan:
         _fill(view.slots, work.slots, 0)
         _fill(view.sampled, list(work.sampled), len(view.sampled))
         _fill(view.stamps, work.stamps, limits.slots)
-        _fill(view.writes, writes[: len(view.writes)], limits.slots)
-        spilled.append(writes[len(view.writes) :])
+        kept = len(view.writes) if bucket else 0
+        _fill(view.writes, writes[:kept], limits.slots)
+        spilled.append(writes[kept:])
     upload.flags.writeable = False
 
     requests = [sequence.request for work in works for sequence in work.sampled.values()]
@@ -36,7 +37,16 @@ def pack(works: list[Work], limits: Limits) -> StepPlan:
         spilled_writes=_blocks(spilled, SPILLED_WRITES, 3, limits.slots),
         histories=tuple(block[:, 0] for block in histories),
         scored=_blocks([[item[:2] for item in work.scored] for work in works], SCORED_ROWS, 2, -1),
+        imports=tuple(_move(block, limits) for work in works for block in work.imports),
+        exports=tuple(_move(block, limits) for work in works for block in work.exports),
     )
+
+
+def _move(block: Block, limits: Limits) -> Move:
+    upload = np.zeros((limits.ranks, 3 + limits.block_pages), np.int32)
+    _fill(upload[block.rank], [block.slot, block.first, block.count, *block.stamps], 0)
+    upload.flags.writeable = False
+    return Move(block.transfer.key, block.rank, block.first, block.count, block.transfer.kv_dtype, upload)
 
 
 def _fit(size: int, buckets: list[int]) -> int:

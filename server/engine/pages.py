@@ -9,7 +9,7 @@ TAG_STEP = 0x9E3779B1  # odd, so that 2^32 tags pass before one comes again; lar
 class Page(NamedTuple):
     """One allocation of a page. Once its tag is no longer the pool's, it gives no rights."""
 
-    index: int
+    number: int
     tag: int
 
 
@@ -43,50 +43,50 @@ class PagePool:
         return found
 
     def count_idle(self, pages: list[Page]) -> int:
-        return sum(page.index in self._idle for page in pages)
+        return sum(page.number in self._idle for page in pages)
 
     def allocate(self) -> Page:
         if not self._free:
             self._uncache(next(iter(self._idle)))
-        index = self._free.pop()
-        self._last_tag = self._tags[index] = (self._last_tag + TAG_STEP) % 2**32
-        self._users[index] = 1
-        return Page(index, self._last_tag)
+        number = self._free.pop()
+        self._last_tag = self._tags[number] = (self._last_tag + TAG_STEP) % 2**32
+        self._users[number] = 1
+        return Page(number, self._last_tag)
 
     def share(self, page: Page) -> None:
-        self._users[page.index] += 1
-        self._idle.pop(page.index, None)
+        self._users[page.number] += 1
+        self._idle.pop(page.number, None)
 
     def cache(self, page: Page, digest: bytes) -> None:
         """It replaces any older copy, so that the pages that follow it are not evicted after it."""
         if self._is_held(page):
             if older := self._cached.get(digest):
-                self._uncache(older.index)
-            self._cached[digest], self._digests[page.index] = page, digest
+                self._uncache(older.number)
+            self._cached[digest], self._digests[page.number] = page, digest
 
     def release(self, pages: list[Page]) -> None:
         """The last first: a prefix is evicted from its end."""
         for page in reversed(pages):
             if self._is_held(page):
-                self._users[page.index] -= 1
-                if self._users[page.index]:
+                self._users[page.number] -= 1
+                if self._users[page.number]:
                     continue
-                if page.index in self._digests:
-                    self._idle[page.index] = None
+                if page.number in self._digests:
+                    self._idle[page.number] = None
                 else:
-                    self._free.append(page.index)
+                    self._free.append(page.number)
 
     def forget(self, digests: list[bytes]) -> None:
         for digest in digests:
             if page := self._cached.pop(digest, None):
-                self._uncache(page.index)
+                self._uncache(page.number)
 
     def _is_held(self, page: Page) -> bool:
         """So that a fault which takes a page from one request does not spread when that request ends."""
-        return self._tags[page.index] == page.tag and self._users[page.index] > 0
+        return self._tags[page.number] == page.tag and self._users[page.number] > 0
 
-    def _uncache(self, index: int) -> None:
-        self._cached.pop(self._digests.pop(index, b""), None)
-        if index in self._idle:
-            del self._idle[index]
-            self._free.append(index)
+    def _uncache(self, number: int) -> None:
+        self._cached.pop(self._digests.pop(number, b""), None)
+        if number in self._idle:
+            del self._idle[number]
+            self._free.append(number)

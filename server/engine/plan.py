@@ -43,6 +43,8 @@ class Limits:
     smallest_bucket: int = 1
     bucket_ratio: int = 4
     ranks: int = 1
+    role: str = "both"
+    block_pages: int = 0  # that travel between pools together
 
     @functools.cached_property
     def token_buckets(self) -> list[int]:
@@ -52,6 +54,11 @@ class Limits:
     def row_buckets(self) -> list[int]:
         """For sampling, which has one row per request."""
         return self._buckets(self.slots)
+
+    @property
+    def blocks_per_step(self) -> int:
+        """The most that a rank exports, since each is a buffer on the device until it has been copied."""
+        return self.block_pages and self.pages_for(self.step_tokens) // self.block_pages + 2
 
     def pages_for(self, tokens: Any) -> Any:
         return -(-tokens // self.page_size)
@@ -85,10 +92,22 @@ class Upload(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Move:
+    """A block of one request's pages, on its way to or from another pool."""
+
+    key: bytes
+    rank: int
+    first: int
+    count: int
+    kv_dtype: str  # that an export converts to
+    upload: np.ndarray  # [ranks, 3 + block_pages]: the slot, `first`, `count` and an import's stamps
+
+
+@dataclass(frozen=True)
 class StepPlan:
     """Read-only once made: the device may read its arrays long after the host has moved on."""
 
-    bucket: int
+    bucket: int  # 0 if no token is computed
     upload: np.ndarray  # [ranks, size]: the only upload of an ordinary step
     rows: int  # the sampling bucket; 0 if nothing is sampled
     adjust: bool
@@ -97,6 +116,8 @@ class StepPlan:
     spilled_writes: tuple[np.ndarray, ...]  # each [ranks, SPILLED_WRITES, 3]
     histories: tuple[np.ndarray, ...]  # each [ranks, 1 + vocab]: a slot, and the token counts of its new request
     scored: tuple[np.ndarray, ...]  # each [ranks, SCORED_ROWS, 2]: a row, and the token that follows it
+    imports: tuple[Move, ...]  # before the forward pass
+    exports: tuple[Move, ...]  # after it
 
 
 class Ranked(NamedTuple):
@@ -108,7 +129,7 @@ class Ranked(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    sound: np.ndarray  # [ranks, sequences]: whether all of a sequence's tags have always matched
+    sound: np.ndarray | None  # [ranks, sequences]: whether all of a sequence's tags have always matched
     tokens: np.ndarray | None  # [ranks, rows]; negative where the logits were not finite
     ranked: Ranked | None
     scored: list[Ranked]  # one for each of the plan's blocks

@@ -16,7 +16,7 @@ from ...model import sampling
 from ...model.decoder import Decoder
 from ...model.step import Pool
 from ...sharding.split import EVERY_AXIS
-from . import plan
+from . import moving, plan
 from .messages import MAX_TOP_LOGPROBS
 from .tags import Tables
 
@@ -115,6 +115,15 @@ class Programs:
     def score(self, weights: Leaves, hidden: jax.Array, block: jax.Array) -> sampling.Ranking:
         logits = self._decoder(weights).logits(hidden, jnp.sum(self._own(block)[:, 0] >= 0), self.kernels)
         return self.rank(logits, block[..., 1])
+
+    def export_pages(self, kind: int, pool: Pool, tables: Tables, order: jax.Array) -> tuple[Pool, jax.Array]:
+        return moving.export_pages(jnp.dtype(moving.KV_DTYPES[kind]), pool, tables, self._own(order))
+
+    def import_pages(self, pool: Pool, tables: Tables, block: Pool, order: jax.Array) -> tuple[Pool, Tables]:
+        return moving.import_pages(pool, tables, block, self._own(order))
+
+    def block_shapes(self) -> Pool:
+        return self._decoder(self.weight_shapes).pool_shapes(self.limits.block_pages)
 
     def _guard(self, tables: Tables, step: plan.Upload) -> tuple[Tables, jax.Array]:
         tables, sound = tables.check(step.slots, self.limits.pages_for(step.context_lengths))

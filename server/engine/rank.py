@@ -9,19 +9,21 @@ import numpy as np
 from .pages import Page, PagePool
 from .plan import LAST_SAMPLED, Limits, settings_columns
 from .prefix import extend_digests, stamp_of
-from .sequence import Sequence
-from .work import Work
+from .sequence import Sequence, Transfer
+from .work import Block, Work
 
 
 class Rank:
     """First come, first served. When pages run out, the newest request gives way, and later resumes from the cache."""
 
-    def __init__(self, limits: Limits, reuses_prefixes: bool) -> None:
-        self.limits, self._reuses_prefixes = limits, reuses_prefixes
+    def __init__(self, limits: Limits, reuses_prefixes: bool, fewest_fetched: float) -> None:
+        """A request that lacks `fewest_fetched` tokens or more, in whole pages, waits for them from another pool."""
+        self.limits, self._reuses_prefixes, self._fewest_fetched = limits, reuses_prefixes, fewest_fetched
         self.pool = PagePool(limits.pages)
         self.free_slots = list(reversed(range(limits.slots)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
+        self.fetching: list[Sequence] = []  # newly so, for the importer to take
         self.admitted_pages = 0  # new ones, since start-up
         self._nonces = random.Random(0)
 
@@ -39,16 +41,23 @@ class Rank:
     def schedule(self, now: float) -> Work:
         work = Work()
         for sequence in list(self.running):
+            if sequence.incoming:
+                self._import(sequence, sequence.incoming, work)
             if sequence in self.running and sequence.needs_more and self._has_budget(work):
                 self._grow(sequence, work)
                 if sequence in self.running:
                     self._advance(sequence, work)
-        while self.waiting and not work.preemptions and self._has_budget(work):
-            sequence = next(iter(self.waiting))
-            if (hits := self._hits_if_admissible(sequence, work)) is None:
+        for sequence in list(self.waiting) if self.free_slots and not work.preemptions else ():
+            if self._awaits_another(sequence):
+                continue
+            if not self._has_budget(work) or (hits := self._hits_if_admissible(sequence, work)) is None:
                 break
             self._admit(sequence, hits, work, now)
-            self._advance(sequence, work)
+            if sequence.needs_more:
+                self._advance(sequence, work)
+        for sequence in self.running if self.limits.role == "prefill" else ():
+            if sequence.outgoing:
+                self._export(sequence, sequence.outgoing, work)
         # Only now: the device checks a step's readers before it knows whether that step's writers may stamp.
         for digest, page in work.filled.items():
             self.pool.cache(page, digest)
@@ -57,6 +66,7 @@ class Rank:
     def release(self, sequence: Sequence) -> None:
         """The one place where a request gives up what it holds, whatever ended or preempted it."""
         self.waiting.pop(sequence, None)
+        sequence.incoming = None
         if sequence.slot is not None:
             del self.running[sequence]
             self.free_slots.append(sequence.slot)
@@ -68,6 +78,19 @@ class Rank:
 
     def _missing_pages(self, sequence: Sequence) -> int:
         return self.limits.pages_for(sequence.target) - len(sequence.pages)
+
+    def _awaits_another(self, sequence: Sequence) -> bool:
+        """Whether the next page that it lacks is already on its way from another pool."""
+        if (
+            self.limits.role == "decode"
+            and self._reuses_prefixes
+            and not (sequence.awaited and sequence.awaited.incoming)
+        ):
+            place = self.count_cached(sequence)
+            wanted = sequence.digests[place : min(place + 1, sequence.reusable // self.limits.page_size)]
+            others = (other for other in self.running if other.incoming and place < other.incoming.end)
+            sequence.awaited = next((other for other in others if [other.digests[place]] == wanted), None)
+        return bool(sequence.awaited)
 
     def _hits_if_admissible(self, sequence: Sequence, work: Work) -> list[Page] | None:
         if not self.free_slots or sequence.in_flight:  # a preempted request's last token went to the slot that it lost
@@ -90,6 +113,10 @@ class Rank:
         sequence.computed = len(hits) * self.limits.page_size
         if sequence.admitted is None:
             sequence.admitted, sequence.cached_tokens = now, sequence.computed
+            whole_pages = sequence.reusable // self.limits.page_size
+            if (whole_pages - len(hits)) * self.limits.page_size >= self._fewest_fetched:
+                sequence.incoming = Transfer(len(hits), whole_pages)
+                self.fetching.append(sequence)
         columns = settings_columns(sequence.request, sequence.nonce)
         work.writes.update({(slot, column): value for column, value in columns.items()})
         if sequence.request.is_penalised:
@@ -124,7 +151,7 @@ class Rank:
             unscored = range(sequence.scored, min(end, len(sequence.request.prompt) - 1))
             work.scored += [(first_row + at - start, sequence.tokens[at + 1], sequence) for at in unscored]
             sequence.scored += len(unscored)
-        if end == sequence.target:
+        if end == sequence.target and not sequence.outgoing:
             work.sampled[len(work.slots)] = sequence
             sequence.in_flight += 1
         work.sequences.append(sequence)
@@ -134,6 +161,25 @@ class Rank:
         # A page that a token in flight fills is stamped a step late, once the host knows that token.
         while sequence.stamped < min(end, len(sequence.tokens)) // self.limits.page_size:
             work.stamps.append(self._stamp_next(sequence, work))
+
+    def _import(self, sequence: Sequence, transfer: Transfer, work: Work) -> None:
+        assert sequence.slot is not None
+        while count := transfer.landed.pop(transfer.next, 0):
+            stamps = [self._stamp_next(sequence, work)[2] for _ in range(count)]
+            work.imports.append(Block(transfer, sequence.rank, sequence.slot, transfer.next, count, stamps))
+            transfer.plan(count)
+        sequence.computed = transfer.next * self.limits.page_size
+        sequence.incoming = None if transfer.next == transfer.end else transfer
+
+    def _export(self, sequence: Sequence, transfer: Transfer, work: Work) -> None:
+        assert sequence.slot is not None
+        while transfer.credit and len(work.exports) < self.limits.blocks_per_step:
+            count = min(transfer.block_pages, transfer.end - transfer.next)
+            if not 0 < count <= sequence.stamped - transfer.next:
+                break
+            work.exports.append(Block(transfer, sequence.rank, sequence.slot, transfer.next, count, []))
+            transfer.plan(count)
+            transfer.credit -= 1
 
     def _stamp_next(self, sequence: Sequence, work: Work) -> tuple[int, int, int]:
         assert sequence.slot is not None

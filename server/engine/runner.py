@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from ...sharding.devices import Devices
 from .compiling import Compiled
-from .plan import Ranked, StepPlan, StepResult
+from .moving import KV_DTYPES
+from .plan import Move, Ranked, StepPlan, StepResult
 from .programs import Leaves, Programs
 
 
 class Runner:
     """It calls nothing but compiled programs, so it cannot compile."""
 
+    take_block: Callable[[Move], Any]  # a decode pool's transfers set this one, and a prefill pool's the next
+    put_block: Callable[[Move, Any], None]
+
     def __init__(self, programs: Programs, devices: Devices, compiled: Compiled, weights: Leaves) -> None:
-        self.limits, self._compiled, self._weights = programs.limits, compiled, weights
+        self.limits, self.devices, self._compiled, self._weights = programs.limits, devices, compiled, weights
         self._pool, self._tables, self._drawn = devices.zeros(jax.eval_shape(programs.empty_state))
 
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -25,6 +30,20 @@ class Runner:
             self._tables = run["write", 0](self._tables, writes)
         for history in plan.histories:
             self._drawn = run["set_history", 0](self._drawn, history)
+        for move in plan.imports:
+            self._pool, self._tables = run["import_pages", 0](
+                self._pool, self._tables, self.take_block(move), move.upload
+            )
+        result = self._compute(plan) if plan.bucket else StepResult(None, None, None, [])
+        for move in plan.exports:
+            self.put_block(
+                move, run["export_pages", KV_DTYPES.index(move.kv_dtype)](self._pool, self._tables, move.upload)
+            )
+        result = jax.tree.map(lambda array: array.addressable_data(0), result)
+        return functools.partial(jax.device_get, jax.copy_to_host_async(result))
+
+    def _compute(self, plan: StepPlan) -> StepResult:
+        run = self._compiled
         self._pool, self._tables, hidden, last_hidden, rows, sound, load = run["forward", plan.bucket](
             self._pool, self._tables, self._weights, self._drawn.last, plan.upload
         )
@@ -43,5 +62,4 @@ class Runner:
             Ranked(*run["score", 0](self._weights, run["gather_scored", plan.bucket](hidden, block), block))
             for block in plan.scored
         ]
-        result = jax.tree.map(lambda array: array.addressable_data(0), StepResult(sound, tokens, ranked, scored, load))
-        return functools.partial(jax.device_get, jax.copy_to_host_async(result))
+        return StepResult(sound, tokens, ranked, scored, load)

@@ -26,14 +26,15 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
         *,
         reuse_prefixes: bool = True,
+        fewest_fetched: float = math.inf,
     ) -> None:
         """`queue_seconds` is the longest that a request waits for its first step."""
         self.limits, self.queue_seconds, self.clock = limits, queue_seconds, clock
-        self.ranks = [Rank(limits, reuse_prefixes) for _ in range(limits.ranks)]
+        self.ranks = [Rank(limits, reuse_prefixes, fewest_fetched) for _ in range(limits.ranks)]
         self._placement = Placement(self.ranks)
         self.sequences: dict[int, Sequence] = {}
         self._uncommitted: deque[list[Work]] = deque()
-        self._totals = Stats()
+        self.totals = Stats()
 
     def submit(self, *requests: Request) -> list[int]:
         """Gives each one's rank."""
@@ -67,8 +68,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         works = [rank.schedule(self.clock()) for rank in self.ranks]
-        self._totals.preemptions += sum(work.preemptions for work in works)
-        if not any(work.tokens for work in works):
+        self.totals.preemptions += sum(work.preemptions for work in works)
+        if all(work.is_empty for work in works):
             return None
         self._uncommitted.append(works)
         return pack(works, self.limits)
@@ -76,7 +77,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         outputs = []
         for rank, work in enumerate(self._uncommitted.popleft()):
-            if not result.sound[rank].all():
+            if result.sound is not None and not result.sound[rank].all():
                 pairs = zip(work.sequences, result.sound[rank], strict=False)
                 outputs += [
                     output for sequence, is_sound in pairs if not is_sound and (output := self._condemn(sequence))
@@ -96,11 +97,15 @@ class Scheduler:
 
     def stats(self) -> Stats:
         return dataclasses.replace(
-            self._totals,
+            self.totals,
             running=sum(len(rank.running) for rank in self.ranks),
             waiting=sum(len(rank.waiting) for rank in self.ranks),
             used_pages=sum(self.limits.pages - rank.pool.available for rank in self.ranks),
         )
+
+    def count_prompt(self, sequence: Sequence) -> None:
+        self.totals.prompt_tokens += len(sequence.request.prompt)
+        self.totals.cached_tokens += sequence.cached_tokens
 
     def _condemn(self, sequence: Sequence) -> Output | None:
         """Even one that has ended has entries to remove: steps that were sent before the host knew made them."""
@@ -108,7 +113,7 @@ class Scheduler:
         if self.sequences.get(sequence.request.id) is not sequence:
             return None
         self.end(sequence.request.id)
-        self._totals.tag_mismatches += 1
+        self.totals.tag_mismatches += 1
         return Output(sequence.request.id, finish="corrupt")
 
     def _append(self, sequence: Sequence, token: int, ranked: Ranked | None, row: int) -> Output:
@@ -116,14 +121,13 @@ class Scheduler:
         if token < 0 or (is_first and not all(math.isfinite(item.logprob) for item in sequence.prompt_logprobs)):
             return Output(request.id, finish="failed")
         sequence.tokens.append(token)
-        self._totals.generated_tokens += 1
+        self.totals.generated_tokens += 1
         output = Output(request.id, token, _finish(sequence))
         if ranked and request.logprobs is not None:
             output.logprob = _logprob(request, token, ranked, sequence.rank, row)
         if is_first:
             assert sequence.admitted is not None
-            self._totals.prompt_tokens += len(request.prompt)
-            self._totals.cached_tokens += sequence.cached_tokens
+            self.count_prompt(sequence)
             output.cached_tokens = sequence.cached_tokens
             output.queued_seconds = sequence.admitted - sequence.arrived
             output.prompt_logprobs = sequence.prompt_logprobs if request.score_prompt else None

@@ -7,6 +7,24 @@ from .pages import Page
 
 
 @dataclass(eq=False)
+class Transfer:
+    """Pages that a request gets from another pool, or computes for one. The scheduler and transfer/ share it."""
+
+    next: int  # the first page that no step has moved yet
+    end: int
+    key: bytes = b""
+    block_pages: int = 0  # of an export, as are the next two
+    kv_dtype: str = ""
+    credit: int = 0  # blocks that may go before more are fetched
+    landed: dict[int, int] = field(default_factory=dict)  # an import's staged blocks: their first pages and counts
+    planned: list[tuple[int, int]] = field(default_factory=list)  # likewise, those that steps have just moved
+
+    def plan(self, count: int) -> None:
+        self.planned.append((self.next, count))
+        self.next += count
+
+
+@dataclass(eq=False)
 class Sequence:
     """There is no prefill or decode phase: each step moves `computed` towards `target`.
 
@@ -30,6 +48,9 @@ class Sequence:
     cached_tokens: int = 0  # when it was first admitted
     scored: int = 0  # prompt rows sent for scoring; a preemption does not reset it
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    incoming: Transfer | None = None  # until it ends, the request holds its slot but computes nothing
+    outgoing: Transfer | None = None  # such a request draws no token
+    awaited: "Sequence | None" = None  # which is fetching pages that this one can share
 
     @property
     def target(self) -> int:
@@ -39,7 +60,7 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from a cache: the rest are needed for their logits."""
         is_scoring = self.request.score_prompt and self.scored < len(self.request.prompt) - 1
-        return self.scored if is_scoring else len(self.tokens) - 1
+        return self.scored if is_scoring else len(self.tokens) - (not self.outgoing)
 
     @property
     def generated(self) -> int:
@@ -47,4 +68,6 @@ class Sequence:
 
     @property
     def needs_more(self) -> bool:
-        return self.generated + self.in_flight < self.request.max_tokens
+        if self.outgoing:
+            return self.computed < len(self.tokens)
+        return not self.incoming and self.generated + self.in_flight < self.request.max_tokens

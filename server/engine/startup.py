@@ -1,11 +1,12 @@
 """From a model's small files and the options, to devices that hold the model. Every host goes the same way."""
 
 import dataclasses
-import functools
 import logging
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from ...checkpoints.folder import fetch_weights, read_config, read_quantisation
 from ...checkpoints.load import fill_decoder
 from ...checkpoints.opening import open_checkpoint
 from ...checkpoints.random import random_checkpoint
-from ...checkpoints.stored import Checkpoint, fingerprint, linears
+from ...checkpoints.stored import Checkpoint, fingerprint, identity, linears
 from ...kernels.backend import Kernels
 from ...kernels.cache import cache_dir
 from ...kernels.check import Needs
@@ -40,26 +41,28 @@ from .runner import Runner
 from .scheduler import Scheduler
 from .summary import log_summary
 
+if TYPE_CHECKING:
+    from .transfer.station import Station
+
 log = logging.getLogger(__name__)
 
-OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout")
+OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout", "transfer_host", "transfer_port")
 
 
-def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> Core:
+def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tuple[Core, "Station | None"]:
     """The leader's engine, once it has run its first step."""
-    started, runner = time.monotonic(), start_runner(model, folder, options, hosts)
-    scheduler = functools.partial(
-        Scheduler, runner.limits, options.queue_timeout, reuse_prefixes=not options.no_prefix_cache
-    )
-    trial, core = (Core(scheduler(), runner, hosts.send_plan) for _ in range(2))
+    started, (runner, station) = time.monotonic(), start_runner(model, folder, options, hosts)
+    trial = Core(Scheduler(runner.limits, options.queue_timeout), runner, hosts.send_plan)
     trial.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
     while trial.is_busy:
         trial.step()
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
-    return core
+    reuse, fewest = not options.no_prefix_cache, options.min_transfer_tokens if options.role == "decode" else math.inf
+    scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, fewest_fetched=fewest)
+    return Core(scheduler, runner, hosts.send_plan), station
 
 
-def start_runner(model: str, folder: Path, options: Options, hosts: Hosts) -> Runner:
+def start_runner(model: str, folder: Path, options: Options, hosts: Hosts) -> tuple[Runner, "Station | None"]:
     config = read_config(folder, options.layers)
     machine = start_machine(config, options, hosts)
     allowed_meshes(config, options, machine)
@@ -73,7 +76,12 @@ def start_runner(model: str, folder: Path, options: Options, hosts: Hosts) -> Ru
     log_summary(chosen, kernels, machine, options)
     runner = load_runner(checkpoint, chosen, kernels)
     hosts.exchange(None)  # a collective does not wait long for a host that is still loading
-    return runner
+    if options.role == "both":
+        return runner, None
+
+    from .transfer.station import Station  # a bare GPU machine need not have its libraries
+
+    return runner, Station(runner, chosen.decoder, identity(checkpoint, config), options, hosts)
 
 
 def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:

@@ -4,6 +4,7 @@ Run as `python -m ascua.server.engine.worker FD`, where FD is its end of a socke
 """
 
 import contextlib
+import dataclasses
 import os
 import queue
 import signal
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,16 +26,18 @@ from .follower import CAUSE_SECONDS
 from .hosts import Hosts, give_up
 from .startup import start_core
 
+Task = wire.Command | Callable[[], None]
+
 
 class Link:
     """To the server."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket, self._sending = socket.socket(fileno=descriptor), threading.Lock()
-        self._inbox: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Task] = queue.SimpleQueue()
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def take(self, seconds: float | None) -> list[wire.Command]:
+    def take(self, seconds: float | None) -> list[Task]:
         """All that has come, or comes first within `seconds`."""
         commands = []
         with contextlib.suppress(queue.Empty):
@@ -41,6 +45,10 @@ class Link:
             while not self._inbox.empty():
                 commands.append(self._inbox.get())
         return commands
+
+    def defer(self, call: Callable[[], None]) -> None:
+        """From any thread, to the main one."""
+        self._inbox.put(call)
 
     def send(self, reply: wire.Reply) -> None:
         with self._sending:
@@ -76,18 +84,19 @@ def main() -> None:
     assert isinstance(start, wire.Start)
     try:
         hosts = Hosts(start.options, on_loss=lambda reason: link.end_with(wire.Failed(reason)))
-        core = start_core(start.model, Path(start.folder), start.options, hosts)
+        core, station = start_core(start.model, Path(start.folder), start.options, hosts)
     except (ValueError, OSError, NotImplementedError) as error:
         link.end_with(wire.Refused(str(error)))
-    link.send(wire.Ready(core.capacity))
+    follow_step = station.lead(core.scheduler, link.defer) if station else None
+    link.send(wire.Ready(dataclasses.replace(core.capacity, transfer_port=station.port if station else 0)))
     try:
-        _serve(core, hosts, link)
+        _serve(core, hosts, link, follow_step)
     except Exception:
         time.sleep(CAUSE_SECONDS * (hosts.count > 1))
         raise
 
 
-def _serve(core: Core, hosts: Hosts, link: Link) -> NoReturn:
+def _serve(core: Core, hosts: Hosts, link: Link, follow_step: Callable[[], None] | None) -> NoReturn:
     compilations = 0
 
     def count_compilation(event: str, duration_secs: float, **_: object) -> None:
@@ -96,18 +105,23 @@ def _serve(core: Core, hosts: Hosts, link: Link) -> NoReturn:
 
     jax.monitoring.register_event_duration_secs_listener(count_compilation)
     while True:
-        commands = link.take(0 if core.is_busy else 0.2)
+        commands = link.take(0 if core.is_busy and not core.is_stalled else 0.2)
         for command in commands:
             _apply(command, core, hosts, link)
         if hosts.is_drain_wanted():
             link.send(wire.Drain())
-        if commands or core.is_busy:
-            outputs, stats = core.step(), core.scheduler.stats()
+        if (
+            commands or core.is_busy or follow_step
+        ):  # a pool's server cannot tell when it has work, so it always reports
+            outputs = core.step()
+            if follow_step:
+                follow_step()
+            stats = core.scheduler.stats()
             stats.compilations = compilations
             link.send(wire.Report(outputs, stats))
 
 
-def _apply(command: wire.Command, core: Core, hosts: Hosts, link: Link) -> None:
+def _apply(command: Task, core: Core, hosts: Hosts, link: Link) -> None:
     match command:
         case wire.Submit(requests):
             ranks = core.scheduler.submit(*requests)
@@ -121,7 +135,8 @@ def _apply(command: wire.Command, core: Core, hosts: Hosts, link: Link) -> None:
             hosts.dismiss()
             os._exit(0)
         case _:
-            raise RuntimeError("the engine was started twice")
+            assert callable(command), "the engine was started twice"
+            command()
 
 
 if __name__ == "__main__":

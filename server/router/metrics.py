@@ -12,10 +12,11 @@ from .replica import Outcome
 
 @dataclass
 class Metrics:
-    pool: Pool
+    pools: list[Pool]
 
     def collect(self) -> Iterator[Metric]:
-        replicas, ready = self.pool.replicas.values(), self.pool.ready
+        replicas = [replica for pool in self.pools for replica in pool.replicas.values()]
+        ready = [replica for pool in self.pools for replica in pool.ready]
         for name, meaning, read in [
             ("replica_ready", "Whether it takes new requests", lambda replica: replica in ready),
             ("replica_load", "The load that placement goes by", lambda replica: replica.load),

@@ -15,26 +15,26 @@ LOOK_UP_EVERY_SECONDS = 5.0
 
 
 class Pool:
-    def __init__(self, sources: list[Source], http: aiohttp.ClientSession) -> None:
+    def __init__(self, sources: list[Source], http: aiohttp.ClientSession, role: str | None = None) -> None:
         self.replicas: dict[str, Replica] = {}  # by address. One that has left its name stays until it is idle.
-        self._sources, self._http = sources, http
+        self.known = asyncio.Event()  # once every replica that was there at the start has been probed
+        self._sources, self._http, self._role = sources, http, role
 
     @property
     def ready(self) -> list[Replica]:
         listed = self._listed()
         return [replica for replica in self.replicas.values() if replica.is_ready and replica.address in listed]
 
-    async def follow(self, known: asyncio.Event) -> None:
-        """Sets `known` once every replica that was there at the start has been probed."""
+    async def follow(self) -> None:
         async with asyncio.TaskGroup() as watchers:
             while True:
                 await asyncio.gather(*(source.refresh() for source in self._sources))
-                new = [Replica(address) for address in sorted(self._listed() - self.replicas.keys())]
+                new = [Replica(address, self._role) for address in sorted(self._listed() - self.replicas.keys())]
                 await asyncio.gather(*(replica.probe(self._http) for replica in new))
                 for replica in new:
                     self.replicas[replica.address] = replica
                     watchers.create_task(self._watch(replica))
-                known.set()
+                self.known.set()
                 await asyncio.sleep(LOOK_UP_EVERY_SECONDS)
 
     async def _watch(self, replica: Replica) -> None:

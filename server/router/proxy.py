@@ -6,6 +6,7 @@ import aiohttp
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from ..api import offer
 from ..api.errors import ApiError
 from .affinity import affinity_of
 from .downstream import Client, CutOff, serving
@@ -21,8 +22,9 @@ MAX_FAILURES = 3  # the request itself may be what kills them
 
 
 class Proxy:
-    def __init__(self, pool: Pool, http: aiohttp.ClientSession) -> None:
-        self.pool, self._http = pool, http
+    def __init__(self, pool: Pool, prefill: Pool, secret: bytes, http: aiohttp.ClientSession) -> None:
+        """`pool` answers. If it is of decode pools, each request offers one of `prefill` to them."""
+        self.pool, self.prefill, self._secret, self._http = pool, prefill, secret, http
         self.open_requests = 0
         self.is_draining = False
         self._has_stopped = False
@@ -48,6 +50,12 @@ class Proxy:
 
     async def _forward(self, scope: Scope, client: Client) -> None:
         affinity = await affinity_of(Headers(scope=scope), scope["body"])
+        scope["headers"] = [header for header in scope["headers"] if header[0] != offer.HEADER.encode()]
+        if scope["body"] and (prefill := choose(self.prefill.ready, affinity)):
+            prefill.expect_request()
+            scope["headers"].append(
+                (offer.HEADER.encode(), offer.sign_offer(self._secret, prefill.transfer_address).encode())
+            )
         tried: dict[Replica, Outcome] = {}
         refused: Reply | None = None
         while [*tried.values()].count("failed") < MAX_FAILURES and not self._has_stopped:

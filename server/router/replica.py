@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 import aiohttp
+import msgspec
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +22,16 @@ GAUGE = re.compile(rb"^vllm:num_requests_(running|waiting)(?:\{.*\})? (\d+)", re
 Outcome = Literal["answered", "busy", "unreachable", "failed", "cut_short", "client_left"]
 
 
+class _Readiness(msgspec.Struct):
+    role: str
+    transfer_port: int | None
+
+
 class Replica:
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, address: str, role: str | None = None) -> None:
+        """With a role, it is not ready unless it says that it has that one."""
+        self.address, self._role = address, role
+        self.transfer_address = ""  # of a prefill pool
         self.state = "unknown"
         self.heard = time.monotonic()  # when it last sent anything
         self.outcomes: Counter[Outcome] = Counter()
@@ -53,6 +61,10 @@ class Replica:
             finally:
                 self._visits.remove(deadline)
 
+    def expect_request(self) -> None:
+        """One that will reach it by another way. The next probe corrects the count."""
+        self._extra_load += 1
+
     def abandon(self) -> None:
         for deadline in self._visits:
             if not deadline.expired():
@@ -72,9 +84,11 @@ class Replica:
         self.state = state
 
     async def _ask(self, http: aiohttp.ClientSession) -> str:
-        status, _ = await self._get(http, "/ready")
+        status, body = await self._get(http, "/ready")
         if status != 200:
             return "not ready"
+        if self._role and not self._read_role(body):
+            return f"not a server with --role {self._role}"
         ours, counts = self.open_requests, Counter[bytes]()
         _, metrics = await self._get(http, "/metrics")
         for name, value in GAUGE.findall(metrics):
@@ -82,6 +96,14 @@ class Replica:
         others = counts.total() - max(ours, self.open_requests)
         self._extra_load = max(others, 0) + counts[b"waiting"]
         return "ready"
+
+    def _read_role(self, body: bytes) -> bool:
+        try:
+            said = msgspec.json.decode(body, type=_Readiness)
+        except msgspec.DecodeError:
+            return False
+        self.transfer_address = f"{self.address.rpartition(':')[0]}:{said.transfer_port}"
+        return said.role == self._role
 
     async def _get(self, http: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
         async with http.get(f"http://{self.address}{path}", allow_redirects=False) as response:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import hypercorn.asyncio
 
+from ...sharding.cluster import read_secret
 from ..api.gate import Keys
 from ..api.listening import http_config, listen, url_of
 from .app import create_app
@@ -31,6 +33,8 @@ class RouterOptions:
     api_key: list[str]
     allow_no_key: bool
     replica: list[str]
+    prefill: list[str] = field(default_factory=list)
+    decode: list[str] = field(default_factory=list)
 
 
 async def route(options: RouterOptions) -> None:
@@ -43,24 +47,26 @@ async def route(options: RouterOptions) -> None:
 
 
 async def run(options: RouterOptions, signals: asyncio.Queue[None], announce: Callable[[str], None]) -> None:
-    if not options.replica:
-        raise ValueError("give at least one --replica, as http://HOST:PORT or dns+http://NAME:PORT")
-    keys, sources = Keys(options.api_key), [Source.parse(text) for text in options.replica]
+    if [bool(options.replica), bool(options.prefill), bool(options.decode)] not in ([1, 0, 0], [0, 1, 1]):
+        raise ValueError("give at least one --replica, or else both --prefill and --decode")
+    keys, secret = Keys(options.api_key), read_secret(os.environ) if options.prefill else b""
+    serving, prefilling = ([*map(Source.parse, urls)] for urls in (options.replica or options.decode, options.prefill))
     listener = listen(options.host, options.port, beyond_loopback=bool(keys) or options.allow_no_key)
-    url, known, closed = url_of(listener), asyncio.Event(), asyncio.Event()
+    url, closed = url_of(listener), asyncio.Event()
     async with open_http() as http, asyncio.TaskGroup() as tasks:
-        proxy = Proxy(Pool(sources, http), http)
-        following = tasks.create_task(proxy.pool.follow(known))
-        await known.wait()  # or the first sessions would all go to the replica that answered first
+        pools = Pool(serving, http, "decode" if prefilling else None), Pool(prefilling, http, "prefill")
+        proxy, following = Proxy(*pools, secret, http), [tasks.create_task(pool.follow()) for pool in pools]
+        for pool in pools:
+            await pool.known.wait()  # or the first sessions would all go to the replica that answered first
         app, config = create_app(proxy, keys), http_config(listener)
-        serving = tasks.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
+        answering = tasks.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
         announce(url)
         await _drain(proxy, signals)
         proxy.stop()
         closed.set()
-        await asyncio.wait([serving], timeout=GOODBYE_SECONDS)
-        serving.cancel()
-        following.cancel()
+        await asyncio.wait([answering], timeout=GOODBYE_SECONDS)
+        for task in (answering, *following):
+            task.cancel()
 
 
 async def _drain(proxy: Proxy, signals: asyncio.Queue[None]) -> None:

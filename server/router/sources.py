@@ -1,4 +1,4 @@
-"""What --replica names: one replica, or every address that a DNS name has."""
+"""What a URL on the command line names: one replica, or every address that a DNS name has."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ class Source:
         except ValueError:
             pass
         shown = re.sub(r"[^/]*@", "***@", text)
-        raise ValueError(f"--replica must be http://HOST:PORT or dns+http://NAME:PORT, not {shown!r}")
+        raise ValueError(f"a replica or a pool must be http://HOST:PORT or dns+http://NAME:PORT, not {shown!r}")
 
     async def refresh(self) -> None:
         """A failed look-up changes nothing: replicas outlive their DNS server, and probes find those that do not."""

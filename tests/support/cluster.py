@@ -1,4 +1,4 @@
-"""One replica as two real `ascua serve` processes."""
+"""One replica as real `ascua serve` processes."""
 
 import contextlib
 import os
@@ -34,10 +34,11 @@ def by_flags(address="127.0.0.1"):
 
 @contextlib.contextmanager
 def cluster(logs, model, *flags, variables=None, places=([], [])):
-    """Both run the same command, each with its own variables."""
+    """All run the same command, each with its own variables."""
     with contextlib.ExitStack() as stack:
         hosts = []
-        for index, (own, there) in enumerate(zip(variables or by_flags(), places, strict=True)):
+        logs.mkdir(exist_ok=True)
+        for index, (own, there) in enumerate(zip(variables or by_flags(), places, strict=False)):
             log = stack.enter_context((path := logs / f"host-{index}.log").open("w"))
             command, env = [*there, *COMMAND, "serve", model, "--port", "0", *flags], os.environ | SECRET | own
             hosts.append(Host(stack.enter_context(started(command, stdout=subprocess.PIPE, stderr=log, env=env)), path))

@@ -100,5 +100,5 @@ def assert_idle(core):
     for rank in core.scheduler.ranks:
         assert sorted(rank.free_slots) == list(range(limits.slots))
         pages = [rank.pool.allocate() for _ in range(limits.pages)]
-        assert sorted(page.index for page in pages) == list(range(limits.pages))
+        assert sorted(page.number for page in pages) == list(range(limits.pages))
         rank.pool.release(pages)

@@ -43,17 +43,17 @@ def freed_in_use(rank, victim):
 
 
 def handed_out_twice(rank, victim):
-    rank.pool._free.append(victim.pages[2].index)
+    rank.pool._free.append(victim.pages[2].number)
 
 
 def swapped_entries(rank, victim):
     first, _, last = victim.pages
-    edit_next_step(rank, lambda writes: writes.update({entry(victim, 0): last.index, entry(victim, 2): first.index}))
+    edit_next_step(rank, lambda writes: writes.update({entry(victim, 0): last.number, entry(victim, 2): first.number}))
 
 
 def anothers_entry(rank, victim):
     bystander = next(sequence for sequence in rank.running if sequence is not victim)
-    edit_next_step(rank, lambda writes: writes.update({entry(victim, 2): bystander.pages[2].index}))
+    edit_next_step(rank, lambda writes: writes.update({entry(victim, 2): bystander.pages[2].number}))
 
 
 def stale_entry(rank, victim):

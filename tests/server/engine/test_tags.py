@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -36,5 +37,5 @@ def test_a_fault_ends_its_request_and_no_other(checked, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_without_the_check_it_corrupts_the_output(unchecked, fault):
-    want, got = (sum(unchecked[name][0], []) for name in ("none", fault))
+    want, got = ([*itertools.chain(*unchecked[name][0])] for name in ("none", fault))
     assert len(got) == len(want) and got != pytest.approx(want, abs=0.01)

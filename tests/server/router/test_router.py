@@ -144,7 +144,7 @@ BAD_URLS += ["https://host:1", "http://host:1/v1", "http://host:1?a=b", "http://
 
 @pytest.mark.parametrize("url", [*BAD_URLS, "http://user:secret@host:1"])
 def test_a_bad_url_is_refused(url):
-    with pytest.raises(ValueError, match="--replica must be http://HOST:PORT") as error:
+    with pytest.raises(ValueError, match="must be http://HOST:PORT") as error:
         Source.parse(url)
     assert "secret" not in str(error.value)
 

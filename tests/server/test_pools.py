@@ -1,0 +1,250 @@
+"""Prefill and decode pools as real processes. A decode pool that is asked directly is an unsplit server."""
+
+import contextlib
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import openai
+import psutil
+import pytest
+
+from ascua.server.api.offer import HEADER, sign_offer
+from support import releases, tiny
+from support.cluster import by_flags, cluster
+from support.live import wait_for
+from support.network import SECRET, free_port
+from support.relay import relay
+from support.routing import routing
+
+COMPLETIONS, MOVED = "/v1/completions", "ascua:transferred_tokens_total"
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 5}
+COMMON = ["--dtype", "float32", "--kv-tokens", "2048", "--transfer-timeout", "4"]
+SEEDS = itertools.count()
+
+
+def new_prompt(length):
+    return tiny.random_prompt(length, next(SEEDS))
+
+
+@contextlib.contextmanager
+def split(logs, model, prefill_flags, decode_flags, hosts=(1, 1)):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict("os.environ", SECRET))
+        leaders = [
+            stack.enter_context(
+                cluster(
+                    logs / role,
+                    model,
+                    "--role",
+                    role,
+                    *COMMON,
+                    *flags.split(),
+                    variables=by_flags() if count > 1 else [{}],
+                )
+            )[0]
+            for role, flags, count in zip(["prefill", "decode"], [prefill_flags, decode_flags], hosts, strict=True)
+        ]
+        prefill, decode = (stack.enter_context(leader.client()) for leader in leaders)
+        router, port = (
+            stack.enter_context(routing(decode, prefill=[prefill])),
+            prefill.get("/ready").json()["transfer_port"],
+        )
+        yield SimpleNamespace(prefill=prefill, decode=decode, router=router, port=port, leaders=leaders)
+        for pool in (prefill, decode):
+            pool.wait_until_idle()
+            assert pool.metric("ascua:page_tag_mismatches_total") == pool.metric("ascua:compilations_total") == 0
+
+
+@pytest.fixture(scope="module")
+def pools(tiny_model, tmp_path_factory):
+    sizes = "--max-running 4 --max-step-tokens 16"
+    with split(tmp_path_factory.mktemp("logs"), tiny_model, f"{sizes} --max-context 1600", sizes) as pools:
+        yield pools
+
+
+def logprobs(client, prompt, offer=None, **fields):
+    headers = {HEADER: sign_offer(SECRET["ASCUA_CLUSTER_SECRET"].encode(), offer)} if offer else {}
+    reply = client.post(COMPLETIONS, json={"prompt": prompt} | GREEDY | fields, headers=headers).json()
+    return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def unsplit(pools, prompt, **fields):
+    return pytest.approx(logprobs(pools.decode, prompt, cache_salt=f"alone {next(SEEDS)}", **fields), abs=0.002)
+
+
+@contextlib.contextmanager
+def rising(client, name, by, **labels):
+    before = client.metric(name, **labels)
+    yield
+    assert client.metric(name, **labels) == before + by
+
+
+def falling_back(pools, reason):
+    return rising(pools.decode, "ascua:prefill_fallbacks_total", 1, reason=reason)
+
+
+def test_only_the_pages_that_decode_lacks_travel(pools):
+    prompt = new_prompt(300)
+    for extra, moved in [(0, 256), (0, 0), (70, 0), (300, 320)]:
+        prompt = prompt + new_prompt(extra)
+        want = unsplit(pools, prompt)
+        with rising(pools.decode, MOVED, moved):
+            assert logprobs(pools.router, prompt) == want
+    wait_for(lambda: pools.prefill.metric("vllm:prefix_cache_hits_total") == 256)  # it kept its own cache too
+
+
+def test_clients_see_one_ordinary_server(pools, tiny_model):
+    settings = {
+        "n": 3,
+        "seed": 1,
+        "top_p": 0.9,
+        "presence_penalty": 1,
+        "max_tokens": 8,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    settings |= {"model": str(tiny_model), "messages": [{"role": "user", "content": "word " * 40}]}
+
+    def choices(server, salt):
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-")
+        chunks = client.chat.completions.create(**settings, stream=True, extra_body={"cache_salt": salt})
+        pieces = [choice for chunk in chunks for choice in chunk.choices if choice.logprobs]
+        return [
+            [item.token for piece in pieces if piece.index == index for item in piece.logprobs.content]
+            for index in range(3)
+        ]
+
+    with rising(pools.decode, MOVED, 192):  # once for all three
+        got = choices(pools.router, "split")
+    assert got == choices(pools.decode, "alone") and got[0] != got[1]
+    prompt = new_prompt(200)
+    assert logprobs(pools.router, prompt, echo=True)[1:] == pytest.approx(
+        logprobs(pools.decode, prompt, echo=True)[1:], abs=0.002
+    )
+
+
+def test_s22_cancels_free_both_sides(pools):
+    def ask(index):
+        if index % 10:
+            with pools.router.begin(COMPLETIONS, prompt=prompts[index], stream=True) as connection:
+                connection.settimeout(0.01 * (index % 10))
+                with contextlib.suppress(TimeoutError):
+                    connection.recv(1)
+            return None
+        return logprobs(pools.router, prompts[index])
+
+    prompts = [new_prompt(450) for _ in range(100)]
+    with rising(pools.decode, "ascua:prefill_fallbacks_total", 0):
+        with ThreadPoolExecutor(4) as threads:
+            survivors = list(threads.map(ask, range(100)))[::10]
+        for pool in (pools.prefill, pools.decode):
+            pool.wait_until_idle()
+        with rising(pools.decode, MOVED, 1536):  # most of either pool, so no page was lost
+            logprobs(pools.router, new_prompt(1599))
+    assert survivors == [unsplit(pools, prompt) for prompt in prompts[::10]]
+    assert pools.decode.metric("vllm:request_success_total", finished_reason="abort") > 40
+
+
+def test_s23_a_stalled_transfer_has_a_deadline_and_its_late_pages_go_nowhere(pools):
+    def hold(chunk, passed):
+        if passed > 300_000 and not resumed.is_set():
+            engine.suspend()
+            resumed.wait()
+        return chunk
+
+    (engine,), resumed = psutil.Process(pools.leaders[0].process.pid).children(), threading.Event()
+    prompt, owner = new_prompt(900), new_prompt(1700)
+    want, before = unsplit(pools, prompt), pools.decode.metric(MOVED)
+    with relay(pools.port, hold) as address:
+        try:
+            with falling_back(pools, "timeout"):
+                assert logprobs(pools.decode, prompt, address) == want
+            assert 0 < (moved := pools.decode.metric(MOVED) - before) < 896
+            first = logprobs(pools.decode, owner)  # takes the pages
+        finally:
+            resumed.set()
+            engine.resume()
+        pools.prefill.wait_until_idle()
+        assert logprobs(pools.decode, owner) == pytest.approx(first, abs=0.002)
+    assert pools.decode.metric(MOVED) == before + moved
+
+
+def test_s24_a_prompt_too_long_for_prefill_is_computed_where_it_decodes(pools):
+    prompt = new_prompt(1700)
+    want = unsplit(pools, prompt)
+    with falling_back(pools, "refused"):
+        assert logprobs(pools.router, prompt) == want
+    assert "longer than the prefill pool's context of 1600 tokens" in pools.leaders[1].log
+
+
+def test_damage_and_absence_are_counted_and_change_nothing(pools):
+    def flip(chunk, passed):
+        at = 200_000 - passed
+        return chunk[:at] + bytes([chunk[at] ^ 1]) + chunk[at + 1 :] if 0 <= at < len(chunk) else chunk
+
+    with relay(pools.port, flip) as damaging:
+        for reason, address in {
+            "damaged": damaging,
+            "unreachable": f"127.0.0.1:{free_port()}",
+            "none_offered": None,
+        }.items():
+            want = unsplit(pools, prompt := new_prompt(400))
+            with falling_back(pools, reason):
+                assert logprobs(pools.decode, prompt, address) == want
+
+
+def test_only_a_router_with_the_secret_can_name_a_prefill_pool(pools):
+    forged = {
+        "json": {"prompt": new_prompt(200)},
+        "headers": {HEADER: sign_offer(b"a guess", f"127.0.0.1:{pools.port}")},
+    }
+    assert pools.decode.post(COMPLETIONS, **forged).status_code == 403
+    with rising(pools.decode, MOVED, 192):
+        assert pools.router.post(COMPLETIONS, **forged).status_code == 200
+
+
+def test_a_router_uses_no_pool_in_the_wrong_role(pools):
+    with routing(pools.prefill, prefill=[pools.decode]) as router:
+        assert router.get("/ready").status_code == 503
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "variables", "kind", "reason"),
+    [
+        ({"rope_theta": 999.0}, {}, "refused", "the pools serve different models: rope is"),
+        ({}, {"ASCUA_CLUSTER_SECRET": "other"}, "unreachable", "it has another ASCUA_CLUSTER_SECRET"),
+    ],
+    ids=["model", "secret"],
+)
+def test_a_stranger_is_refused_with_the_reason(pools, tmp_path, changes, variables, kind, reason):
+    model, flags = tiny.write_model(tmp_path / "model", **changes), ["--max-running", "1", "--max-step-tokens", "1"]
+    with cluster(tmp_path, model, "--role", "prefill", *COMMON, *flags, variables=[variables]) as (host,):
+        port = host.client().get("/ready").json()["transfer_port"]
+        want = unsplit(pools, prompt := new_prompt(200))
+        with falling_back(pools, kind):
+            assert logprobs(pools.decode, prompt, f"127.0.0.1:{port}") == want
+    assert reason in pools.leaders[1].log
+
+
+MESHES = {  # the model, its changes, each pool's flags, and their hosts
+    "gqa": ("glm-4.7", {"num_key_value_heads": 4}, "--mesh tp=2,ep=2", "--cpu-devices 2 --mesh tp=4,ep=1", (2, 2)),
+    "mla": ("kimi-k2.5", {}, "--cpu-devices 2 --mesh dp=2,ep=2", "--mesh dp=2,ep=1", (1, 2)),
+    # With one layer, rounding on the way gives just what the decode pool would have stored itself.
+    "sparse, into fp8": ("glm-5", {}, "--layers 1", "--layers 1 --kv-dtype fp8 --cpu-devices 2 --mesh tp=2", (1, 1)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MESHES)
+def test_pages_cross_between_meshes_hosts_and_precisions(tmp_path, case):
+    name, changes, *flags, hosts = MESHES[case]
+    model = releases.write_release(tmp_path / "model", name, **changes)
+    with split(tmp_path, model, *(f"{each} --max-running 1 --max-step-tokens 4" for each in flags), hosts) as pools:
+        prompts = [new_prompt(140), new_prompt(200)]
+        with rising(pools.decode, MOVED, 128 + 192), ThreadPoolExecutor(2) as threads:
+            got = list(threads.map(lambda prompt: logprobs(pools.router, prompt), prompts))
+        assert got == [unsplit(pools, prompt) for prompt in prompts]
