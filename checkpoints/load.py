@@ -62,7 +62,7 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, local: dict[int, Any], here: Devices, each: Callable) -> None:
         self._checkpoint, self._local, self._here, self._each = checkpoint, local, here, each
 
-    def read(self, source: Source, layer: int, group: int, storage: Storage) -> tuple[list[Weights], np.ndarray]:
+    def read(self, source: Source, layer: int, group: int, storage: Storage) -> tuple[list[Weights], jax.Array]:
         """Every device's window of each part, on the devices, and the columns that each is to skip."""
         tensors = [[self._checkpoint[name] for name in names_of(source, layer, group, n)] for n in self._local]
         parts, skips = [], []
@@ -77,7 +77,7 @@ class _Reader:
             found = dict(zip(distinct, self._each(read, *zip(*distinct, strict=True)), strict=True))
             shares = map(found.get, zip(stored, windows, strict=True))
             parts.append(jax.tree.map(lambda *arrays: self._here.upload(arrays), *shares))
-        return parts, np.array(skips, np.int32)
+        return parts, self._here.upload(np.array(skips, np.int32)[:, None])
 
 
 def _read_as(storage: Storage | None, stored: Stored, window: tuple[range, ...]) -> Weights:

@@ -1,6 +1,8 @@
 """The Pallas kernels for Hopper GPUs (H100 and H200)."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,12 +26,19 @@ def kernels(interpret: bool = False) -> Kernels:
         options = {"interpret": plgpu.InterpretGPUParams(detect_races=True, on_race="raise"), "sms": INTERPRETED_SMS}
     else:
         options = {"sms": getattr(jax.local_devices()[0], "core_count", SMS)}  # an H100 PCIe has 114
+    # Jitted, so that a kernel which several stacks of layers call is traced and lowered once.
     return Kernels(
         name="interpret" if interpret else "hopper",
-        grouped_matmul=partial(grouped_matmul, **options),
+        grouped_matmul=jax.jit(
+            partial(grouped_matmul, **options), static_argnums=4, static_argnames=["out_dtype", "tiles"]
+        ),
         arrange=arrange,
-        paged_attention=partial(paged_attention, **options),
-        latent_attention=partial(latent_attention, **options),
-        sparse_attention=partial(sparse_attention, **options),
-        token_selection=partial(token_selection, **options),
+        paged_attention=_jitting(partial(paged_attention, **options)),
+        latent_attention=_jitting(partial(latent_attention, **options)),
+        sparse_attention=jax.jit(partial(sparse_attention, **options), static_argnums=5, static_argnames="heads"),
+        token_selection=_jitting(partial(token_selection, **options)),
     )
+
+
+def _jitting(prepare: Callable[..., Any]) -> Any:
+    return lambda *arguments, **options: jax.jit(prepare(*arguments, **options))

@@ -5,7 +5,7 @@ reordered or padded matrix needs no meaning as a whole, and XLA is never asked t
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ class Devices:
         """From the shapes of one device's arrays."""
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=self.each), self.shapes(tree))
 
-    def upload(self, arrays: Sequence[Any]) -> jax.Array:
+    def upload(self, arrays: Iterable[Any]) -> jax.Array:
         """Sends each of this host's devices an array of its own."""
         return self._join(jax.device_put(list(arrays), list(self.local.values())))
 

@@ -109,8 +109,9 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
     attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
     per_token = max(mlp, attention) + 4 * (3 * config.hidden + (2 * config.indexer.top if config.indexer else 0))
     tables = limits.slots * (PAGES_COLUMN + 4 * limits.pages_for(limits.max_context) + config.vocab)
-    logits = 6 * max(limits.slots, SCORED_ROWS) * config.vocab
-    return limits.step_tokens * per_token + 4 * (tables + logits) + (0 if on_cpu else GPU_SCRATCH_BYTES)
+    logits = 4 * max(limits.slots, SCORED_ROWS) * config.vocab
+    forward = limits.step_tokens * per_token + (0 if on_cpu else GPU_SCRATCH_BYTES)
+    return max(forward, 4 * logits) + 2 * logits + 4 * tables  # sampling starts once the forward pass has ended
 
 
 def weight_copies(source: Source, part: int) -> int:
