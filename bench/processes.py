@@ -1,0 +1,97 @@
+"""What the benchmarks over HTTP share: servers as processes, a timed client, and a summary."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+ASCUA = [sys.executable, "-P", "-m", "ascua"]
+INT4 = ["--weights", "int4", "--dense-weights", "int4", "--kv-dtype", "fp8"]
+START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    start_seconds: float
+
+    def metric(self, name: str) -> float:
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            return sum(float(line.split()[-1]) for line in response if line.startswith(name.encode()))
+
+
+@dataclass(frozen=True)
+class Timed:
+    times: list[float]  # of each event with a choice, since the request was sent
+    usage: dict[str, Any]
+
+
+@contextlib.contextmanager
+def running(*commands: Sequence[str], ready_path: str = "/ready") -> Iterator[list[Server]]:
+    """Starts them together, each on a free port, and waits for them all."""
+    with contextlib.ExitStack() as stack:
+        started, processes = time.monotonic(), []
+        for command in commands:
+            with socket.create_server(("127.0.0.1", 0)) as spare:
+                port = spare.getsockname()[1]
+            quiet = subprocess.DEVNULL
+            process = stack.enter_context(subprocess.Popen([*command, "--port", str(port)], stdout=quiet, stderr=quiet))
+            stack.callback(process.terminate)
+            processes.append((command, process, f"http://127.0.0.1:{port}"))
+        for command, process, url in processes:
+            while not _answers(url + ready_path):
+                if process.poll() is not None or time.monotonic() - started > START_SECONDS:
+                    sys.exit(f"This did not start; run it to see why: {' '.join(command)}")
+                time.sleep(0.1)
+        yield [Server(url, process.pid, time.monotonic() - started) for _, process, url in processes]
+
+
+def post(url: str, fields: dict[str, Any], **headers: str) -> Any:
+    headers = {"content-type": "application/json"} | headers
+    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(fields).encode(), headers))
+
+
+def complete(
+    server: Server, prompt: str | list[int], tokens: int, until: float = float("inf"), **headers: str
+) -> Timed:
+    """Streams exactly `tokens`, or hangs up once `time.monotonic` passes `until`."""
+    fields = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    sent, times, usage = time.monotonic(), [], {}
+    with post(f"{server.url}/v1/completions", fields, **headers) as response:
+        for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+            times += [time.monotonic() - sent] * len(event["choices"])
+            usage = event.get("usage") or usage
+            if time.monotonic() > until:
+                break
+    return Timed(times, usage)
+
+
+def random_tokens(count: int) -> list[int]:
+    return [random.randrange(10, 250) for _ in range(count)]
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} (from {min(values):.2f} to {max(values):.2f})"
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except OSError:
+        return False
+    return True
