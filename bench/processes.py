@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 ASCUA = [sys.executable, "-P", "-m", "ascua"]
+os.environ.setdefault("ASCUA_QUEUE", "off")  # or a benchmark would take real work
 INT4 = ["--weights", "int4", "--dense-weights", "int4", "--kv-dtype", "fp8"]
 START_SECONDS = 900
 

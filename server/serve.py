@@ -22,6 +22,7 @@ from .api.service import Loaded, Service
 from .chat.prompts import Prompter
 from .engine.options import Options
 from .engine.process import EngineProcess
+from .puller import open_queue
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +39,18 @@ class ServerOptions:
     api_key: list[str]
     allow_no_key: bool
     max_waiting: int
+    queue: str | None
+    queue_lease: int
 
 
 async def serve(model: str, options: Options, server: ServerOptions) -> None:
     """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
     keys = Keys(server.api_key)
     secret = b"" if options.role == "both" else read_secret(os.environ)
+    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting, secret)
+    desk, puller = open_queue(service, server.queue, server.queue_lease, pulls=options.role != "prefill")
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
     url = url_of(listener)
-    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting, secret)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
@@ -59,11 +63,12 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
         await service.serve(Loaded(engine, prompter, capacity))
 
     closed = asyncio.Event()
-    app, config = create_app(service, keys), http_config(listener)
+    app, config = create_app(service, keys, desk), http_config(listener)
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
     log.info("Listening at %s, and loading %s", url, model)
     engine = await EngineProcess.spawn()
     tasks = [asyncio.create_task(load_and_serve(engine)), asyncio.create_task(_drain(service, engine, signals))]
+    pulling = asyncio.create_task(puller.run() if puller else asyncio.sleep(0))
     try:
         done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -74,6 +79,7 @@ async def serve(model: str, options: Options, server: ServerOptions) -> None:
         await asyncio.wait(tasks)
         has_failed = bool(service.failure)
         service.fail(service.failure or "the server shut down")
+        await pulling
         await engine.stop(is_sound=bool(service.loaded) and not has_failed)
         if has_failed:
             await asyncio.sleep(FAILED_SECONDS)

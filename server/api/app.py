@@ -22,6 +22,9 @@ from .completions import read_completion
 from .dialect import Call, Delivery, Json, read_object
 from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response
 from .gate import Gate, Keys
+from .queued import openai as queued_openai
+from .queued import workers as queued_workers
+from .queued.desk import Desk
 from .respond import Responder
 from .service import Service
 from .session import session_key
@@ -31,12 +34,12 @@ WORKERS = WORKERS_PREFIX + "accounts/{account}/ai"
 STARTED = int(time.time())
 
 
-def create_app(service: Service, keys: Keys) -> ASGIApp:
+def create_app(service: Service, keys: Keys, desk: Desk) -> ASGIApp:
     routes = [
         Route("/health", partial(_health, service)),
         Route("/ready", partial(_ready, service)),
         Route("/metrics", partial(_metrics, service)),
-        Route(WORKERS + "/run/{model:path}", partial(_generate, service, read_run), methods=["POST"]),
+        Route(WORKERS + "/run/{model:path}", partial(_run, desk), methods=["POST"]),
     ]
     for v1 in ("/v1", WORKERS + "/v1"):
         routes += [
@@ -44,23 +47,35 @@ def create_app(service: Service, keys: Keys) -> ASGIApp:
             Route(v1 + "/completions", partial(_generate, service, read_completion), methods=["POST"]),
             Route(v1 + "/models", partial(_models, service)),
             Route(v1 + "/models/{model:path}", partial(_model, service)),
+            *queued_openai.routes(desk, v1),
         ]
     expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
     return Gate(Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error)), keys)
 
 
-async def _generate(service: Service, read: Callable[[Json], Call], request: Request) -> Responder:
-    prefill = offer.read_offer(service.secret, request.headers.get(offer.HEADER, "")) if service.secret else ""
+async def _run(desk: Desk, request: Request) -> Response | Responder:
+    fields = await asyncio.to_thread(read_object, request.scope.pop("body"))
+    if queued_workers.is_for_queue(request, fields):
+        return await queued_workers.answer(desk, request, fields)
+    return await _generate(desk.service, read_run, request, fields)
 
+
+async def _generate(
+    service: Service, read: Callable[[Json], Call], request: Request, given: Json | None = None
+) -> Responder:
     def parse() -> tuple[Delivery, str, Call, Caller]:
-        fields = read_object(request.scope.pop("body"))
+        fields = read_object(request.scope.pop("body")) if given is None else given
         delivery = parse_fields(fields, Delivery)
-        caller = Caller(request.scope["account"], session_key(request.headers, fields), prefill)
+        caller = Caller(request.scope["account"], session_key(request.headers, fields), _offered(service, request))
         return delivery, service.resolve_name(request.path_params.get("model") or delivery.model), read(fields), caller
 
     delivery, model, call, caller = await asyncio.to_thread(parse)
     stream = await service.open(call.prompts, call.sampling, caller, may_wait=not delivery.options.reject_if_busy)
     return Responder(service, stream, call.reply(stream.generation, model, delivery.stream_options), delivery.stream)
+
+
+def _offered(service: Service, request: Request) -> str:
+    return offer.read_offer(service.secret, request.headers.get(offer.HEADER, "")) if service.secret else ""
 
 
 async def _health(service: Service, request: Request) -> Response:
@@ -71,6 +86,7 @@ async def _health(service: Service, request: Request) -> Response:
 
 async def _ready(service: Service, request: Request) -> Response:
     capacity = service.require_ready().capacity
+    service.standing_offer = _offered(service, request) or service.standing_offer
     return json_response({"status": "ready", "role": capacity.role, "transfer_port": capacity.transfer_port or None})
 
 

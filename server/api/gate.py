@@ -10,9 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import WORKERS_PREFIX, ApiError
 
-MAX_BODY_BYTES = 32 * 2**20
-# A refused body is still read, or the client sees a broken pipe and not the reason. Past this, it is not.
-MAX_DRAINED_BYTES = 4 * MAX_BODY_BYTES
+MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
+# A refused body is still read, or the client sees a broken pipe and not the reason. This far past the limit, it is not.
+MAX_DRAINED_BYTES = 3 * MAX_BODY_BYTES
 BODY_SECONDS = 120.0
 OPEN_PATHS = ("/health", "/ready", "/metrics")
 
@@ -55,30 +55,33 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        account = scope["account"] = self._keys.admit(request.headers.get("authorization", ""), scope["path"])
+        account = self._keys.admit(request.headers.get("authorization", ""), scope["path"])
         refusal = account if isinstance(account, ApiError) else None
+        if isinstance(account, str):  # a path can hold any text at all
+            scope["account"] = hashlib.sha256(account.encode(errors="surrogatepass")).hexdigest()
+        most = MAX_UPLOAD_BYTES if scope["path"].endswith("/v1/files") else MAX_BODY_BYTES
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                scope["body"] = await _read(request, keep=0 if refusal else MAX_BODY_BYTES)
+                scope["body"] = await _read(request, keep=0 if refusal else most)
         except ClientDisconnect:
             return None
         except TimeoutError:
             refusal = refusal or ApiError(408, f"The request's body did not arrive within {BODY_SECONDS:.0f} seconds.")
         if not refusal and scope["body"] is None:
-            refusal = ApiError(413, f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+            refusal = ApiError(413, f"The request's body is over the limit of {most // 2**20} MiB.")
         await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
 
 async def _read(request: Request, keep: int) -> bytes | None:
     """None if the body is longer than `keep`."""
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_DRAINED_BYTES:
+    if declared.isdecimal() and int(declared) > keep + MAX_DRAINED_BYTES:
         return None
     chunks, size = [], 0
     async for chunk in request.stream():
         size += len(chunk)
         if size <= keep:
             chunks.append(chunk)
-        elif size > MAX_DRAINED_BYTES:
+        elif size > keep + MAX_DRAINED_BYTES:
             break
     return b"".join(chunks) if size <= keep else None

@@ -30,6 +30,7 @@ class Timing:
     arrived: float
     submitted: float
     prompt_tokens: int
+    is_queued: bool  # then it counts in no histogram
     tokens: int = 0
     first_token: float = 0
     last_token: float = 0
@@ -39,6 +40,8 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         self.stats = Stats()
         self.capacity: Capacity | None = None
+        self.queue_depth, self.is_queue_up = 0, False
+        self.queue_items = dict.fromkeys(["completed", "failed", "handed_back", "duplicate"], 0)
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -52,6 +55,8 @@ class Metrics:
             self._observe[name] = histogram.labels(**self._labels).observe
 
     def record_token(self, timing: Timing, output: Output, now: float) -> None:
+        if timing.is_queued:
+            return
         if output.queued_seconds is None:
             self._observe["inter_token_latency_seconds"](now - timing.last_token)
         else:
@@ -62,6 +67,8 @@ class Metrics:
         timing.last_token, timing.tokens = now, timing.tokens + 1
 
     def record_end(self, timing: Timing, reason: str) -> None:
+        if timing.is_queued:
+            return
         self._finished.labels(**self._labels, finished_reason=reason).inc()
         if reason in ("stop", "length"):
             decoding = timing.last_token - timing.first_token
@@ -78,10 +85,15 @@ class Metrics:
             return
         gauge, counter, usage = GaugeMetricFamily, CounterMetricFamily, stats.used_pages / capacity.pages
         for kind, name, meaning, value in [
-            (gauge, "vllm:num_requests_running", "Requests that hold a slot", stats.running),
-            (gauge, "vllm:num_requests_waiting", "Requests that wait for a slot or for pages", stats.waiting),
+            (gauge, "vllm:num_requests_running", "Live requests that hold a slot", stats.running),
+            (gauge, "vllm:num_requests_waiting", "Live requests that wait for a slot or for pages", stats.waiting),
             (gauge, "vllm:kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", usage),
             (gauge, "vllm:gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc", usage),
+            (gauge, "ascua:device_busy", "Share of the last seconds spent in steps", stats.busy),
+            (gauge, "ascua:device_busy_live", "Likewise, in steps with live requests", stats.live_busy),
+            (gauge, "ascua:queue_running", "Queued requests that hold a slot", stats.queued_running),
+            (gauge, "ascua:queue_depth", "Unfinished items in the whole queue", self.queue_depth),
+            (gauge, "ascua:queue_up", "Whether the queue's database answers", self.is_queue_up),
             (counter, "vllm:prompt_tokens", "Prompt tokens read", stats.prompt_tokens),
             (counter, "vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
             (counter, "vllm:prefix_cache_queries", "Prompt tokens looked up", stats.prompt_tokens),
@@ -94,12 +106,14 @@ class Metrics:
             family = kind(name, meaning, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family
-        fallbacks = counter(
-            "ascua:prefill_fallbacks", "Long prompts that a decode pool prefilled itself", labels=["reason"]
-        )
-        for reason, count in stats.fallbacks.items():
-            fallbacks.add_metric([reason], count)
-        yield fallbacks
+        for name, meaning, label, counts in [
+            ("ascua:prefill_fallbacks", "Long prompts that a decode pool prefilled itself", "reason", stats.fallbacks),
+            ("ascua:queue_items", "Items that this replica took from the queue", "outcome", self.queue_items),
+        ]:
+            family = counter(name, meaning, labels=[label])
+            for value, count in counts.items():
+                family.add_metric([value], count)
+            yield family
         info = gauge("vllm:cache_config_info", "The pool's size", labels=["block_size", "num_gpu_blocks"])
         info.add_metric([str(capacity.page_size), str(capacity.pages)], 1)
         yield info

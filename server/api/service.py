@@ -87,11 +87,13 @@ class Service:
         self.loaded: Loaded | None = None
         self.failure: str | None = None
         self.is_draining = False
-        self._live: dict[int, tuple[Stream, Timing]] = {}  # by request id
+        self.standing_offer = ""  # the prefill pool that a router's last probe named, for queued work
+        self.queued_count = 0  # of those below, the ones from the durable queue
+        self._open: dict[int, tuple[Stream, Timing]] = {}  # by request id
 
     @property
     def is_idle(self) -> bool:
-        return not self._live and not self.metrics.stats.open_exports
+        return not self._open and not self.metrics.stats.open_exports
 
     def require_ready(self) -> Loaded:
         if self.failure:
@@ -111,21 +113,22 @@ class Service:
     async def open(self, prompts: list[Prompt], sampling: Sampling, caller: Caller, *, may_wait: bool) -> Stream:
         """Starts generating. The caller must close the stream."""
         arrived, count = time.monotonic(), len(prompts) * sampling.n
-        loaded = self._admit(count, may_wait)
+        loaded = self._admit(count, caller, may_wait)
         generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity, caller)
-        self._admit(count, may_wait)  # others came in meanwhile
+        self._admit(count, caller, may_wait)  # others came in meanwhile
         stream = Stream(generation)
         if loaded.capacity.ranks == 1:
             stream.place([0])
         for request in generation.requests:
-            self._live[request.id] = stream, Timing(arrived, time.monotonic(), len(request.prompt))
+            self._open[request.id] = stream, Timing(arrived, time.monotonic(), len(request.prompt), caller.is_queued)
+        self.queued_count += count * caller.is_queued
         loaded.engine.submit(generation.requests)
         self._expect_report()
         return stream
 
     def close(self, stream: Stream, reason: str = "abort") -> None:
         """Ends whatever the stream still has in the engine."""
-        self._end([id for id in stream.generation.unfinished if id in self._live], reason, abort=True)
+        self._end([id for id in stream.generation.unfinished if id in self._open], reason, abort=True)
 
     async def serve(self, loaded: Loaded) -> NoReturn:
         """Delivers the engine's outputs for as long as it lives."""
@@ -146,33 +149,34 @@ class Service:
     def fail(self, reason: str) -> None:
         """Gives every open stream an error, and refuses all that follow."""
         self.failure = reason
-        for stream in {stream for stream, _ in self._live.values()}:
+        for stream in {stream for stream, _ in self._open.values()}:
             stream.put(GenerationError(f"The request was cut short: {reason}.", retryable=True))
             self.close(stream, "error")
 
-    def _admit(self, count: int, may_wait: bool) -> Loaded:
+    def _admit(self, count: int, caller: Caller, may_wait: bool) -> Loaded:
         loaded = self.require_ready()
         most = loaded.capacity.max_running + self.max_waiting
         if count > most:
             raise InvalidRequest(f"n times the number of prompts is {count}, but must be at most {most}.", "n")
-        is_busy = len(self._live) + count > loaded.capacity.max_running or self.metrics.stats.waiting
-        if len(self._live) + count > most or (is_busy and not may_wait):
+        held = len(self._open) - self.queued_count + count
+        is_busy = held > loaded.capacity.max_running or self.metrics.stats.waiting
+        if not caller.is_queued and (held > most or (is_busy and not may_wait)):
             raise ApiError(429, "The server has no room for another request. Try again shortly.", code="overloaded")
         return loaded
 
     def _expect_report(self) -> None:
-        if (self._live or self.secret) and self._watchdog.when() is None:
+        if (self._open or self.secret) and self._watchdog.when() is None:
             self._watchdog.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
 
     def _deliver(self, report: Report | Placed) -> None:
         if isinstance(report, Placed):
-            for stream in {self._live[id][0] for id in report.ranks if id in self._live}:
+            for stream in {self._open[id][0] for id in report.ranks if id in self._open}:
                 stream.place(list(report.ranks.values()))
             return
         self.metrics.stats, now = report.stats, time.monotonic()
         for output in report.outputs:
-            if output.id in self._live:  # or an abort crossed it on the way
-                self._deliver_one(output, *self._live[output.id], now)
+            if output.id in self._open:  # or an abort crossed it on the way
+                self._deliver_one(output, *self._open[output.id], now)
 
     def _deliver_one(self, output: Output, stream: Stream, timing: Timing, now: float) -> None:
         try:
@@ -190,6 +194,8 @@ class Service:
 
     def _end(self, ids: list[int], reason: str, *, abort: bool) -> None:
         for id in ids:
-            self.metrics.record_end(self._live.pop(id)[1], reason)
+            _, timing = self._open.pop(id)
+            self.queued_count -= timing.is_queued
+            self.metrics.record_end(timing, reason)
         if ids and abort and self.loaded and not self.failure:
             self.loaded.engine.abort(ids)

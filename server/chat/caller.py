@@ -10,6 +10,7 @@ class Caller:
     account: str = ""
     session: bytes | None = None
     prefill: str = ""  # the pool that its router offers
+    is_queued: bool = False
 
     def scope(self, salt: str) -> bytes:
         """Only calls with the same one share pages."""

@@ -79,6 +79,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
             scope=caller.scope(self.cache_salt),
             session=caller.session_digest,
             prefill=caller.prefill,
+            is_queued=caller.is_queued,
         )
 
 

@@ -41,7 +41,7 @@ class Core:
     def step(self) -> list[Output]:
         """Sends the next step, then waits for the one before it."""
         outputs = self.scheduler.expire()
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan() if self.scheduler.may_run_ahead else None
         if plan and self._announce:
             self._announce(plan)
         previous, self._running = self._running, self._device.start(plan) if plan else None

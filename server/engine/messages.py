@@ -34,6 +34,7 @@ class Request:
     score_prompt: bool = False
     scope: bytes = b""  # only requests with the same one share pages
     session: bytes = b""
+    is_queued: bool = False  # from the durable queue: it gives way to every live request
     prefill: str = ""  # where a prefill pool listens for transfers
 
     @property
@@ -83,6 +84,9 @@ class Stats:
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
+    queued_running: int = 0  # `running` and `waiting` are live requests alone
+    busy: float = 0
+    live_busy: float = 0
     open_exports: int = 0
     # Totals since start-up.
     prompt_tokens: int = 0

@@ -22,11 +22,13 @@ class Placement:
         # Equal prompts, such as the choices of `n`, count as a session: their pages may not be cached yet.
         key = sequence.request.session or b"".join(sequence.digests[-1:])
         cached = [rank.count_cached(sequence) for rank in ranks]
-        roomy = [index for index, rank in enumerate(ranks) if rank.has_room(len(sequence.digests) - cached[index])]
+        roomy = [
+            index for index, rank in enumerate(ranks) if rank.has_room(sequence, len(sequence.digests) - cached[index])
+        ]
         index = self._homes.pop(key, None)
         if index is None or (roomy and index not in roomy):
             worth = [
-                pages * rank.limits.page_size - TOKENS_PER_REQUEST * rank.load
+                pages * rank.limits.page_size - TOKENS_PER_REQUEST * rank.load_for(sequence)
                 for pages, rank in zip(cached, ranks, strict=True)
             ]
             # Of equals, the emptiest: sessions that arrive one by one should not all share one rank's cache.

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from .messages import Finish, Logprob, Output, Request, Stats
+from .pacing import Kind, Pacer
 from .packing import pack
 from .placement import Placement
 from .plan import SCORED_ROWS, Limits, Ranked, StepPlan, StepResult
@@ -14,6 +15,14 @@ from .prefix import extend_digests
 from .rank import Rank
 from .sequence import Sequence
 from .work import Work
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    works: list[Work]
+    kind: Kind
+    queued_tokens: int  # on the rank that has the most
+    planned: float
 
 
 class Scheduler:
@@ -33,7 +42,8 @@ class Scheduler:
         self.ranks = [Rank(limits, reuse_prefixes, fewest_fetched) for _ in range(limits.ranks)]
         self._placement = Placement(self.ranks)
         self.sequences: dict[int, Sequence] = {}
-        self._uncommitted: deque[list[Work]] = deque()
+        self._uncommitted: deque[_Step] = deque()
+        self._pacer, self._committed = Pacer(limits.step_tokens), -math.inf
         self.totals = Stats()
 
     def submit(self, *requests: Request) -> list[int]:
@@ -45,7 +55,7 @@ class Scheduler:
             extend_digests(digests, request.scope, request.prompt, self.limits.page_size)
             last = self.sequences[request.id] = Sequence(request, list(request.prompt), self.clock(), digests)
             last.rank = self._placement.choose(last)
-            self.ranks[last.rank].waiting[last] = None
+            self.ranks[last.rank].lane_of(last).waiting[last] = None
             ranks.append(last.rank)
         return ranks
 
@@ -57,7 +67,7 @@ class Scheduler:
     def expire(self) -> list[Output]:
         deadline, expired = self.clock() - self.queue_seconds, []
         for rank in self.ranks:
-            for sequence in rank.waiting:  # the preempted, then the rest by age
+            for sequence in rank.live.waiting:
                 if sequence.admitted is None:
                     if sequence.arrived > deadline:
                         break
@@ -66,17 +76,33 @@ class Scheduler:
             self.end(output.id)
         return expired
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Not between live requests, or the next of them would wait for two steps of queued work."""
+        return not any(step.kind == "gap" and step.queued_tokens for step in self._uncommitted)
+
     def plan(self) -> StepPlan | None:
-        works = [rank.schedule(self.clock()) for rank in self.ranks]
+        now, works = self.clock(), [Work(self.limits) for _ in self.ranks]
+        for rank, work in zip(self.ranks, works, strict=True):
+            rank.schedule(rank.live, work, self.limits.step_tokens, now)
+        live = [len(work.tokens) for work in works]
+        is_prefilling = any(len(work.tokens) > len(work.sampled) for work in works)
+        kind, allowed = self._pacer.allow(any(rank.live for rank in self.ranks), sum(live), is_prefilling, now)
+        for rank, work in zip(self.ranks, works, strict=True):
+            rank.schedule(rank.queued, work, allowed, now)
+            rank.cache_filled(work)
         self.totals.preemptions += sum(work.preemptions for work in works)
         if all(work.is_empty for work in works):
             return None
-        self._uncommitted.append(works)
+        queued = max(len(work.tokens) - tokens for work, tokens in zip(works, live, strict=True))
+        self._uncommitted.append(_Step(works, kind, queued, now))
         return pack(works, self.limits)
 
     def commit(self, result: StepResult) -> list[Output]:
-        outputs = []
-        for rank, work in enumerate(self._uncommitted.popleft()):
+        outputs, step, now = [], self._uncommitted.popleft(), self.clock()
+        self._pacer.record_step(step.kind, step.queued_tokens, now - max(step.planned, self._committed), now)
+        self._committed = now
+        for rank, work in enumerate(step.works):
             if result.sound is not None and not result.sound[rank].all():
                 pairs = zip(work.sequences, result.sound[rank], strict=False)
                 outputs += [
@@ -96,14 +122,20 @@ class Scheduler:
         return outputs
 
     def stats(self) -> Stats:
+        busy, live_busy = self._pacer.busy(self.clock())
         return dataclasses.replace(
             self.totals,
-            running=sum(len(rank.running) for rank in self.ranks),
-            waiting=sum(len(rank.waiting) for rank in self.ranks),
+            running=sum(len(rank.live.running) for rank in self.ranks),
+            waiting=sum(len(rank.live.waiting) for rank in self.ranks),
+            queued_running=sum(len(rank.queued.running) for rank in self.ranks),
+            busy=busy,
+            live_busy=live_busy,
             used_pages=sum(self.limits.pages - rank.pool.available for rank in self.ranks),
         )
 
     def count_prompt(self, sequence: Sequence) -> None:
+        if not sequence.request.is_queued:
+            self._pacer.record_first_token(self.clock() - sequence.arrived)
         self.totals.prompt_tokens += len(sequence.request.prompt)
         self.totals.cached_tokens += sequence.cached_tokens
 

@@ -19,10 +19,6 @@ class Transfer:
     landed: dict[int, int] = field(default_factory=dict)  # an import's staged blocks: their first pages and counts
     planned: list[tuple[int, int]] = field(default_factory=list)  # likewise, those that steps have just moved
 
-    def plan(self, count: int) -> None:
-        self.planned.append((self.next, count))
-        self.next += count
-
 
 @dataclass(eq=False)
 class Sequence:

@@ -52,10 +52,7 @@ OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout", "transfer_host", "
 def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tuple[Core, "Station | None"]:
     """The leader's engine, once it has run its first step."""
     started, (runner, station) = time.monotonic(), start_runner(model, folder, options, hosts)
-    trial = Core(Scheduler(runner.limits, options.queue_timeout), runner, hosts.send_plan)
-    trial.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
-    while trial.is_busy:
-        trial.step()
+    _run_one_step(Core(Scheduler(runner.limits, options.queue_timeout), runner, hosts.send_plan))
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
     reuse, fewest = not options.no_prefix_cache, options.min_transfer_tokens if options.role == "decode" else math.inf
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, fewest_fetched=fewest)
@@ -135,3 +132,9 @@ def needs_of(decoder: Decoder) -> Needs:
     matrices: frozenset[tuple[Storage, int]] = frozenset((each.storage, each.shape[3]) for each in linears(decoder))
     heads = attention_heads(decoder.config, decoder.layout)
     return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(decoder.config))
+
+
+def _run_one_step(core: Core) -> None:
+    core.scheduler.submit(Request(id=0, prompt=[0], max_tokens=1))
+    while core.is_busy:
+        core.step()

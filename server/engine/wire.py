@@ -55,7 +55,7 @@ class Placed(msgspec.Struct, tag=True):
 
 
 class Report(msgspec.Struct, tag=True):
-    """Sent after every step."""
+    """Sent after every step, and several times a second without one."""
 
     outputs: list[Output]
     stats: Stats

@@ -110,15 +110,10 @@ def _serve(core: Core, hosts: Hosts, link: Link, follow_step: Callable[[], None]
             _apply(command, core, hosts, link)
         if hosts.is_drain_wanted():
             link.send(wire.Drain())
-        if (
-            commands or core.is_busy or follow_step
-        ):  # a pool's server cannot tell when it has work, so it always reports
-            outputs = core.step()
-            if follow_step:
-                follow_step()
-            stats = core.scheduler.stats()
-            stats.compilations = compilations
-            link.send(wire.Report(outputs, stats))
+        outputs = core.step()
+        if follow_step:
+            follow_step()
+        link.send(wire.Report(outputs, dataclasses.replace(core.scheduler.stats(), compilations=compilations)))
 
 
 def _apply(command: Task, core: Core, hosts: Hosts, link: Link) -> None:

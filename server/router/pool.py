@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 import aiohttp
 
@@ -17,6 +18,7 @@ LOOK_UP_EVERY_SECONDS = 5.0
 class Pool:
     def __init__(self, sources: list[Source], http: aiohttp.ClientSession, role: str | None = None) -> None:
         self.replicas: dict[str, Replica] = {}  # by address. One that has left its name stays until it is idle.
+        self.probe_headers: Callable[[], dict[str, str]] = dict
         self.known = asyncio.Event()  # once every replica that was there at the start has been probed
         self._sources, self._http, self._role = sources, http, role
 
@@ -30,7 +32,7 @@ class Pool:
             while True:
                 await asyncio.gather(*(source.refresh() for source in self._sources))
                 new = [Replica(address, self._role) for address in sorted(self._listed() - self.replicas.keys())]
-                await asyncio.gather(*(replica.probe(self._http) for replica in new))
+                await asyncio.gather(*(replica.probe(self._http, self.probe_headers()) for replica in new))
                 for replica in new:
                     self.replicas[replica.address] = replica
                     watchers.create_task(self._watch(replica))
@@ -40,7 +42,7 @@ class Pool:
     async def _watch(self, replica: Replica) -> None:
         while replica.address in self._listed() or replica.open_requests:
             await asyncio.sleep(PROBE_EVERY_SECONDS)
-            await replica.probe(self._http)
+            await replica.probe(self._http, self.probe_headers())
         del self.replicas[replica.address]
         log.info("Replica %s has left", replica.address)
 

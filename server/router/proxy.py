@@ -1,6 +1,7 @@
 """Takes a request to one replica after another, until one begins to answer."""
 
 import logging
+import random
 
 import aiohttp
 from starlette.datastructures import Headers
@@ -25,6 +26,8 @@ class Proxy:
     def __init__(self, pool: Pool, prefill: Pool, secret: bytes, http: aiohttp.ClientSession) -> None:
         """`pool` answers. If it is of decode pools, each request offers one of `prefill` to them."""
         self.pool, self.prefill, self._secret, self._http = pool, prefill, secret, http
+        # Queued work passes through no router, so a decode pool's probes name a prefill pool for it.
+        pool.probe_headers = lambda: self._offer(random.choice([*prefill.ready] or [None]))
         self.open_requests = 0
         self.is_draining = False
         self._has_stopped = False
@@ -53,9 +56,7 @@ class Proxy:
         scope["headers"] = [header for header in scope["headers"] if header[0] != offer.HEADER.encode()]
         if scope["body"] and (prefill := choose(self.prefill.ready, affinity)):
             prefill.expect_request()
-            scope["headers"].append(
-                (offer.HEADER.encode(), offer.sign_offer(self._secret, prefill.transfer_address).encode())
-            )
+            scope["headers"] += [(name.encode(), value.encode()) for name, value in self._offer(prefill).items()]
         tried: dict[Replica, Outcome] = {}
         refused: Reply | None = None
         while [*tried.values()].count("failed") < MAX_FAILURES and not self._has_stopped:
@@ -99,6 +100,9 @@ class Proxy:
         finally:
             replica.outcomes[outcome] += 1
         return outcome, None
+
+    def _offer(self, prefill: Replica | None) -> dict[str, str]:
+        return {offer.HEADER: offer.sign_offer(self._secret, prefill.transfer_address)} if prefill else {}
 
     def _error(self, reason: str) -> ApiError:
         return ApiError(503, f"The request was cut short: {'the router shut down' if self._has_stopped else reason}.")

@@ -6,7 +6,7 @@ import logging
 import re
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Literal
 
 import aiohttp
@@ -70,10 +70,10 @@ class Replica:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    async def probe(self, http: aiohttp.ClientSession) -> None:
+    async def probe(self, http: aiohttp.ClientSession, headers: Mapping[str, str]) -> None:
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                state = await self._ask(http)
+                state = await self._ask(http, headers)
         except (aiohttp.ClientError, OSError) as error:
             state = "silent" if isinstance(error, TimeoutError) else "unreachable"
             # Silence on one request proves nothing: a whole reply or a long prefill may take an hour.
@@ -83,14 +83,14 @@ class Replica:
             log.log(logging.INFO if state == "ready" else logging.WARNING, "Replica %s is %s", self.address, state)
         self.state = state
 
-    async def _ask(self, http: aiohttp.ClientSession) -> str:
-        status, body = await self._get(http, "/ready")
+    async def _ask(self, http: aiohttp.ClientSession, headers: Mapping[str, str]) -> str:
+        status, body = await self._get(http, "/ready", headers)
         if status != 200:
-            return "not ready"
+            return "without this router's ASCUA_CLUSTER_SECRET" if status == 403 and headers else "not ready"
         if self._role and not self._read_role(body):
             return f"not a server with --role {self._role}"
         ours, counts = self.open_requests, Counter[bytes]()
-        _, metrics = await self._get(http, "/metrics")
+        _, metrics = await self._get(http, "/metrics", {})
         for name, value in GAUGE.findall(metrics):
             counts[name] += int(value)
         others = counts.total() - max(ours, self.open_requests)
@@ -105,7 +105,7 @@ class Replica:
         self.transfer_address = f"{self.address.rpartition(':')[0]}:{said.transfer_port}"
         return said.role == self._role
 
-    async def _get(self, http: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
-        async with http.get(f"http://{self.address}{path}", allow_redirects=False) as response:
+    async def _get(self, http: aiohttp.ClientSession, path: str, headers: Mapping[str, str]) -> tuple[int, bytes]:
+        async with http.get(f"http://{self.address}{path}", headers=headers, allow_redirects=False) as response:
             self.heard = time.monotonic()
             return response.status, await response.read()

@@ -37,7 +37,8 @@ def multiply(format, sizes, n, k, tiles, out_dtype=jnp.bfloat16):
     rng, m = np.random.default_rng(0), sum(sizes) + 2
     weights = random_weights(rng, (2, len(sizes), n, k), format)
     rows = jnp.asarray(rng.normal(size=(m, k)), jnp.bfloat16).at[sum(sizes) :].set(jnp.nan)
-    run = jax.jit(functools.partial(KERNELS.grouped_matmul, out_dtype=out_dtype, tiles=tiles))
+    kernels = hopper.kernels(interpret=True)  # new ones, which are traced anew
+    run = jax.jit(functools.partial(kernels.grouped_matmul, out_dtype=out_dtype, tiles=tiles))
     got = run(rows, KERNELS.arrange(weights), LAYER, jnp.asarray(sizes))
     assert_close(got, REFERENCE.grouped_matmul(rows, weights, LAYER, jnp.asarray(sizes), jnp.float32), sum(sizes))
 

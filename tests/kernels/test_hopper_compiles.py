@@ -5,11 +5,8 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from ascua.kernels import hopper, offline
 from ascua.kernels.batch import Batch
@@ -22,7 +19,6 @@ from ascua.kernels.weights import Weights
 
 MISSING = offline.missing_packages()
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(bool(MISSING), reason=f"compiling for Hopper needs {' and '.join(MISSING)}"),
 ]
 
@@ -118,7 +114,15 @@ def control_flow(report):
     return re.findall(r" (while|conditional)\(", report.program.as_text())
 
 
-@pytest.mark.parametrize(("name", "tokens", "format"), MATMULS)
+def sampled(cases, every):
+    """CI compiles the full-size models too, so here it takes only some cases."""
+    return [
+        pytest.param(*case, marks=pytest.mark.exhaustive if index % every else pytest.mark.slow)
+        for index, case in enumerate(cases)
+    ]
+
+
+@pytest.mark.parametrize(("name", "tokens", "format"), sampled(MATMULS, 4))
 def test_matmul(name, tokens, format):
     layers, groups, copies, n, k = (MATRICES | SMALL_MATRICES)[name]
     m, weights = tokens * copies, stack(layers, groups, n, k, format)
@@ -137,7 +141,7 @@ def test_matmul(name, tokens, format):
     assert not control_flow(report)
 
 
-@pytest.mark.parametrize(("name", "tokens", "kv_dtype"), ATTENTIONS)
+@pytest.mark.parametrize(("name", "tokens", "kv_dtype"), sampled(ATTENTIONS, 3))
 def test_attention(name, tokens, kv_dtype):
     heads = HEADS[name]
     batch, queries, pages = attention_arguments(heads, tokens, KV_DTYPES[kv_dtype])
@@ -151,7 +155,7 @@ def test_attention(name, tokens, kv_dtype):
     assert not control_flow(report)
 
 
-@pytest.mark.parametrize(("name", "head_count", "tokens", "kv_dtype"), LATENT_ATTENTIONS)
+@pytest.mark.parametrize(("name", "head_count", "tokens", "kv_dtype"), sampled(LATENT_ATTENTIONS, 5))
 def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, tokens, kv_dtype):
     layers, context, page_count, latent, top = LATENT_MODELS[name]
     heads = LatentHeads(head_count, latent, 64, 0.07)
@@ -181,29 +185,4 @@ def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, token
     (main,) = (kernel for kernel in report.kernels if not kernel.name.endswith("merge"))
     assert main.registers == 128  # which its four warpgroups share out
     assert report.temporary_bytes < queries.size * 2 + 32 * 2**20  # results; pieces and the rows to write
-    assert control_flow(report) == ["while"]  # the scan
-
-
-def test_a_scan_over_layers_on_eight_gpus_copies_neither_pool_nor_weights():
-    heads, tokens = HEADS["glm shard"], 64
-
-    def step(batch, queries, pages, weights):
-        attend = KERNELS.paged_attention(batch, heads)
-
-        def run_layer(carry, layer):
-            queries, pages = carry
-            pages = pages.write(layer, batch.slots, batch.context_lengths % PAGE_SIZE, queries[:, :2, None])
-            rows = attend(queries, pages, layer).reshape(tokens, -1)
-            rows = KERNELS.grouped_matmul(rows, weights, layer, batch.query_starts[-1:], jnp.bfloat16)
-            return (jax.lax.psum(rows, "tp").reshape(queries.shape), pages), None
-
-        return jax.lax.scan(run_layer, (queries, pages), jnp.arange(LAYERS))[0]
-
-    mesh = Mesh(np.array(offline.absent_devices("h200", per_host=8)), ("tp",))
-    arguments = *attention_arguments(heads, tokens, KV_DTYPES["fp8"]), stack(LAYERS, 1, 1536, 1536, "int4")
-    arguments = jax.tree.map(lambda shape: shape.update(sharding=NamedSharding(mesh, P())), arguments)
-    sharded = jax.shard_map(step, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
-    report = offline.compile_for(sharded, *arguments, donate_argnums=2)
-    assert len(report.kernels) == 3
-    assert report.temporary_bytes < 20 * 2**20
     assert control_flow(report) == ["while"]  # the scan

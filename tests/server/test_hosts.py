@@ -30,6 +30,7 @@ def exit_statuses(hosts):
     return [host.process.wait(60) for host in hosts]
 
 
+@pytest.mark.slow
 def test_s27_sigterm_on_every_host_drains(tiny_model, tmp_path):
     with cluster(tmp_path, tiny_model, *FLAGS) as hosts, hosts[0].client() as server:
         with server.stream("POST", COMPLETIONS, json=LONG) as response:
@@ -61,7 +62,7 @@ def test_s26_a_lost_follower_fails_streams_probes_and_every_process(tiny_model, 
         assert all(exit_statuses(hosts))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("part", ["http", "engine"])
 def test_a_frozen_leader_ends_its_follower(tiny_model, tmp_path, part):
     with cluster(tmp_path, tiny_model, *FLAGS) as hosts, hosts[0].client():
@@ -126,7 +127,7 @@ def test_s28_a_slurm_task_takes_every_device_of_its_node(tmp_path):
         pytest.param(
             {"ASCUA_CLUSTER_SECRET": "x"},
             ["lacks this ASCUA_CLUSTER", "has another ASCUA_CLUSTER"],
-            marks=pytest.mark.slow,
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )

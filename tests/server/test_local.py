@@ -38,8 +38,8 @@ def test_s16_plans_in_flight_are_not_disturbed(tiny_model):
     engine = ascua.Engine(tiny_model, **SMALL | {"max_running": 2})
     prompts, settings = [tiny.random_prompt(200, seed) for seed in range(20)], GREEDY | {"max_tokens": 8, "logprobs": 0}
     serial = [engine.generate(prompt, **settings)[0] for prompt in prompts]
-    for _ in range(3):
-        assert_same(engine.generate(prompts, **settings), serial)
+    for salt in "abc":
+        assert_same(engine.generate(prompts, cache_salt=salt, **settings), serial)
 
 
 def test_s18_warm_up_and_padding_leave_no_trace(tiny_model, monkeypatch):

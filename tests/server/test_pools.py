@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from ascua.server.api.offer import HEADER, sign_offer
+from ascua.server.router.pool import PROBE_EVERY_SECONDS
 from support import releases, tiny
 from support.cluster import by_flags, cluster
 from support.live import wait_for
@@ -206,6 +208,20 @@ def test_only_a_router_with_the_secret_can_name_a_prefill_pool(pools):
         assert pools.router.post(COMPLETIONS, **forged).status_code == 200
 
 
+def test_queued_work_is_split_too(pools, tiny_model):
+    run = f"/client/v4/accounts/a/ai/run/{tiny_model}"
+    fields = {"prompt": "queued " * 30, "raw": True, "temperature": 0, "max_tokens": 5}
+    time.sleep(2 * PROBE_EVERY_SECONDS)  # in which a probe names the prefill pool
+    with rising(pools.decode, MOVED, 192):
+        poll = pools.router.post(run, json={"requests": [fields], "queueRequest": True}).json()["result"]
+        wait_for(lambda: pools.router.post(run, json=poll).status_code == 200)
+    (response,) = pools.router.post(run, json=poll).json()["result"]["responses"]
+    assert (
+        response["result"]["choices"]
+        == pools.decode.post(run, json=fields | {"cache_salt": "x"}).json()["result"]["choices"]
+    )
+
+
 def test_a_router_uses_no_pool_in_the_wrong_role(pools):
     with routing(pools.prefill, prefill=[pools.decode]) as router:
         assert router.get("/ready").status_code == 503
@@ -238,8 +254,9 @@ MESHES = {  # the model, its changes, each pool's flags, and their hosts
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", MESHES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.exhaustive if case == "mla" else pytest.mark.slow) for case in MESHES]
+)
 def test_pages_cross_between_meshes_hosts_and_precisions(tmp_path, case):
     name, changes, *flags, hosts = MESHES[case]
     model = releases.write_release(tmp_path / "model", name, **changes)

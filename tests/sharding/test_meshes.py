@@ -1,5 +1,7 @@
 """Every mesh gives the log-probabilities of one device, which test_parity.py ties to transformers'."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ MODELS = {
 # ep uses the devices of dp and tp, so it is alone when nothing else is split over them.
 ONLY_EXPERTS = {name: [] for name in ("heads", "shared_width", "mlp_width", "embedding_vocab", "head_vocab")}
 ALL_TOGETHER = {"mesh": "dp=2,tp=4,ep=4"}
-EACH_ALONE = [{"mesh": "dp=8,ep=1"}, {"mesh": "tp=8,ep=1"}, {"mesh": "tp=8,ep=8", "sharding": ONLY_EXPERTS}]
+EACH_ALONE = [{"mesh": "tp=8,ep=1"}, {"mesh": "dp=8,ep=1"}, {"mesh": "tp=8,ep=8", "sharding": ONLY_EXPERTS}]
 INT4 = {"weights": "int4"}
 
 
@@ -30,30 +32,50 @@ def assert_same(got, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=0.002)
 
 
-def test_a_mesh_of_every_axis(tmp_path):
-    folder = write(tmp_path, "mla")
-    assert_same(*logprobs_of([(folder, ALL_TOGETHER)], devices=8), *logprobs_of([(folder, {})]))
+def check(folder, kinds_and_meshes, hosts):
+    """The first mesh of each model is read from Orbax, and is also tried with FP8 pages."""
+    cases, fp8 = {}, INT4 | {"kv_dtype": "fp8"}
+    for kind, (first, *others) in kinds_and_meshes.items():
+        convert(
+            source := write(folder / kind, kind),
+            converted := folder / f"{kind}-int4",
+            {"experts": "int4"},
+            lambda _: None,
+        )
+        cases[kind] = (
+            [(source, INT4), (source, fp8)],
+            [(source, fp8 | first), (converted, first), *((source, INT4 | mesh) for mesh in others)],
+        )
+    wanted = iter(logprobs_of([case for alone, _ in cases.values() for case in alone]))
+    found = iter(logprobs_of([case for _, meshed in cases.values() for case in meshed], devices=8, hosts=hosts))
+    for _, meshed in cases.values():
+        (want, want_fp8), (got_fp8, *exact) = islice(wanted, 2), islice(found, len(meshed))
+        for got in exact:
+            assert_same(got, want)
+        # Rounding amplifies noise, so these are held to FP8's own error. Half its square estimates the KL divergence.
+        assert 0 < np.mean((got_fp8 - want) ** 2) < 1.5 * np.mean((want_fp8 - want) ** 2)
+        assert np.median(np.abs(got_fp8 - want_fp8)) < 0.002
 
 
 @pytest.mark.slow
+def test_each_model_on_every_axis_and_on_one(tmp_path):
+    check(tmp_path, {kind: [ALL_TOGETHER, alone] for kind, alone in zip(MODELS, EACH_ALONE, strict=True)}, hosts=1)
+
+
+@pytest.mark.slow
+def test_two_hosts(tmp_path):
+    folder = write(tmp_path, "sparse")
+    assert_same(*logprobs_of([(folder, INT4 | ALL_TOGETHER)], devices=8, hosts=2), *logprobs_of([(folder, INT4)]))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize("kind", MODELS)
-def test_each_axis_alone_and_all_together(tmp_path, kind, hosts):
-    source, converted = write(tmp_path / "source", kind), tmp_path / "converted"
-    convert(source, converted, {"experts": "int4"}, lambda share: None)
-    fp8 = INT4 | {"kv_dtype": "fp8"}
-    want, want_fp8 = logprobs_of([(source, INT4), (source, fp8)])
-    cases = [(source, INT4 | mesh) for mesh in EACH_ALONE] + [(converted, ALL_TOGETHER), (source, fp8 | ALL_TOGETHER)]
-    *exact, got_fp8 = logprobs_of(cases, devices=8, hosts=hosts)
-    for got in exact:
-        assert_same(got, want)
-
-    # Rounding amplifies noise, so these are held to FP8's own error. Half its square estimates the KL divergence.
-    assert 0 < np.mean((got_fp8 - want) ** 2) < 1.5 * np.mean((want_fp8 - want) ** 2)
-    assert np.median(np.abs(got_fp8 - want_fp8)) < 0.002
+def test_every_model_on_every_mesh(tmp_path, kind, hosts):
+    check(tmp_path, {kind: [ALL_TOGETHER, *EACH_ALONE]}, hosts)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_other_formats_and_rules(tmp_path):
     """Shares that begin inside a block of scales, widths that nothing divides, and the reference kernels."""
     by_rank = {"experts": ["dp"], "expert_width": ["tp"], "shared_width": ["tp"], "head_vocab": ["dp"]}

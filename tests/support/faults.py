@@ -26,12 +26,12 @@ def request(id, length=140):
 
 
 def edit_next_step(rank, edit):
-    def schedule(now):
-        del rank.schedule
-        edit((work := rank.schedule(now)).writes)
-        return work
+    def cache_filled(work):
+        del rank.cache_filled
+        edit(work.writes)
+        rank.cache_filled(work)
 
-    rank.schedule = schedule
+    rank.cache_filled = cache_filled
 
 
 def entry(sequence, place):
@@ -52,7 +52,7 @@ def swapped_entries(rank, victim):
 
 
 def anothers_entry(rank, victim):
-    bystander = next(sequence for sequence in rank.running if sequence is not victim)
+    bystander = next(sequence for sequence in rank.live.running if sequence is not victim)
     edit_next_step(rank, lambda writes: writes.update({entry(victim, 2): bystander.pages[2].number}))
 
 

@@ -15,6 +15,7 @@ from ascua.server.chat.prompts import Prompter
 from ascua.server.engine.messages import Capacity, Logprob, Output, Stats
 from ascua.server.engine.process import EngineDied
 from ascua.server.engine.wire import Report
+from ascua.server.puller import open_queue
 
 from .live import Client, wait_for
 
@@ -23,6 +24,7 @@ class ScriptedEngine:
     """Gives every request `script`, `step` tokens at a time. A Finish in the script ends it so; None holds it."""
 
     def __init__(self):
+        self.pause = 0.001
         self.script, self.step, self.requests, self.playing = [], 1, [], {}
 
     def submit(self, requests):
@@ -35,7 +37,7 @@ class ScriptedEngine:
 
     async def report(self):
         while True:
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(self.pause)
             steps = [next(outputs, None) for outputs in self.playing.values() for _ in range(self.step)]
             if outputs := [output for output in steps if output]:
                 self.abort([output.id for output in outputs if output.finish])
@@ -54,9 +56,12 @@ class ScriptedEngine:
 
 
 @contextlib.contextmanager
-def scripted_server(folder, names=("tiny",), keys=(), max_waiting=8, vocab=259):
+def scripted_server(
+    folder, names=("tiny",), keys=(), max_waiting=8, vocab=259, queue="off", lease=30, script=(), pause=0.001
+):
     """A client of the server, with its `engine` and `service`."""
     engine, service, closed = ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
+    engine.script, engine.pause = script, pause
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -66,8 +71,14 @@ def scripted_server(folder, names=("tiny",), keys=(), max_waiting=8, vocab=259):
 
     async def run():
         delivering, config = asyncio.create_task(deliver()), http_config(listener)
-        app = create_app(service, Keys(keys))
+        desk, puller = open_queue(service, queue, lease, pulls=True)
+        app, pulling = (
+            create_app(service, Keys(keys), desk),
+            asyncio.create_task(puller.run() if puller else asyncio.sleep(0)),
+        )
         await hypercorn.asyncio.serve(app, config, shutdown_trigger=lambda: asyncio.to_thread(closed.wait))
+        service.is_draining = True
+        await pulling
         delivering.cancel()
 
     thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)

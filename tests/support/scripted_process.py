@@ -21,8 +21,8 @@ class ScriptedProcess:
 
 
 @contextlib.contextmanager
-def scripted_processes(folder, count):
-    command, env = [sys.executable, "-P", "-m", __name__, str(folder)], with_support()
+def scripted_processes(folder, count, script=(), **options):
+    command, env = [sys.executable, "-P", "-m", __name__, str(folder), json.dumps([script, options])], with_support()
     with contextlib.ExitStack() as stack:
         servers = []
         for _ in range(count):
@@ -36,7 +36,8 @@ def scripted_processes(folder, count):
 
 
 if __name__ == "__main__":
-    with scripted_server(Path(sys.argv[1]), max_waiting=64) as client:
+    script, options = json.loads(sys.argv[2])
+    with scripted_server(Path(sys.argv[1]), max_waiting=64, script=script, **options) as client:
         print(client.url, flush=True)
         for line in sys.stdin:
             vars(client.engine).update(json.loads(line))

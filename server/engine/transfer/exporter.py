@@ -83,7 +83,14 @@ class Exporter:
             )
             self._last_refusal = refusal
             return self._post.send(peer, Failed(ask.key, "refused", refusal))
-        request = Request(id=next(self._ids), prompt=ask.tokens, max_tokens=0, scope=ask.scope, session=ask.session)
+        request = Request(
+            id=next(self._ids),
+            prompt=ask.tokens,
+            max_tokens=0,
+            scope=ask.scope,
+            session=ask.session,
+            is_queued=ask.is_queued,
+        )
         self._scheduler.submit(request)
         sequence, block = self._scheduler.sequences[request.id], min(ask.block_pages, limits.block_pages)
         window = 2 * math.ceil(limits.step_tokens / limits.page_size / block) + 2  # two steps' worth

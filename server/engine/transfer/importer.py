@@ -93,7 +93,10 @@ class Importer:
         transfer.key = secrets.token_bytes(16)
         self._imports[transfer.key] = _Import(sequence, transfer, now + self._seconds)
         wanted = request.prompt[: transfer.end * limits.page_size], transfer.next, limits.block_pages, self._kv_dtype
-        self._post.send(request.prefill, Ask(transfer.key, self._identity, request.scope, request.session, *wanted))
+        self._post.send(
+            request.prefill,
+            Ask(transfer.key, self._identity, request.scope, request.session, request.is_queued, *wanted),
+        )
 
     def _give_up(self, own: _Import, kind: str, reason: str) -> None:
         """The request keeps the pages that it has, and computes the rest here."""

@@ -16,6 +16,7 @@ class Ask(Message):
     identity: dict[str, str]
     scope: bytes
     session: bytes
+    is_queued: bool
     tokens: list[int]  # whole pages
     first: int  # the pages before it are not wanted
     block_pages: int

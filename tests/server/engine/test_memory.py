@@ -64,7 +64,7 @@ def test_prefill_memory_does_not_follow_the_context(tmp_path):
 
 
 @pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra")
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_whole_step_compiles_for_an_h100_and_fits(tmp_path):
     tokens = 8
     kernels, config = hopper.kernels(), WIDE["glm-4.7"] | {"num_hidden_layers": 4, "first_k_dense_replace": 0}

@@ -22,6 +22,7 @@ def test_random_arrivals_aborts_evictions_and_preemptions(seed):
         bias = dict.fromkeys(range(rng.choice([0, VOCAB])), 1.0)  # more writes than a step's upload holds
         settings = {"stop_tokens": (0,), "logit_bias": bias, "score_prompt": rng.random() < 0.3}
         settings |= {"scope": rng.choice([b"", b"", b"other"]), "session": rng.choice([b"", b"a", b"b"])}
+        settings["is_queued"] = seed % 4 > 1 and rng.random() < 0.5
         requests.append(Request(id=id, prompt=prompt, max_tokens=rng.randint(1, 70), **settings))
         core.scheduler.submit(requests[-1])
         for _ in range(rng.randrange(8)):
