@@ -53,6 +53,12 @@ def adjust(logits: jax.Array, settings: Settings, history: jax.Array, positions:
     return logits - counts * settings.frequency_penalty[:, None] - (counts > 0) * settings.presence_penalty[:, None]
 
 
+def mask(logits: jax.Array, words: jax.Array) -> jax.Array:
+    """Leaves the tokens whose bits are set in words [R, vocab / 32], counted from the lowest."""
+    bits = (words[..., None] >> jnp.arange(32) & 1).reshape(len(words), -1)
+    return jnp.where(bits[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
 def truncate(logits: jax.Array, settings: Settings) -> jax.Array:
     """Top-k, then top-p of what is left, then min-p, all after temperature. Tokens that tie stay together."""
     odds = jnp.exp(_tempered(logits, settings))  # 1 for the likeliest token

@@ -8,10 +8,12 @@ from os import PathLike
 from typing import Any
 
 from ..checkpoints.folder import find_model
+from .chat.completion import Completion, join
+from .chat.conversation import Conversation
 from .chat.errors import InvalidRequest
 from .chat.fields import parse_fields
-from .chat.generation import Completion, Generation, join
-from .chat.prompts import Conversation, Prompt, Prompter
+from .chat.generation import Generation
+from .chat.prompts import Prompt, Prompter
 from .chat.sampling import Sampling
 from .engine.follower import follow
 from .engine.hosts import Hosts
@@ -19,6 +21,7 @@ from .engine.messages import Output, Request
 from .engine.options import DEFAULT_MODEL, Options
 from .engine.startup import start_core
 
+CHAT_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs")
 OnePrompt = str | Sequence[int] | Sequence[dict[str, Any]]
 
 
@@ -52,12 +55,13 @@ class Engine:
 
     def stream(self, prompts: OnePrompt | Sequence[OnePrompt], **sampling: Any) -> Generator[Completion]:
         """Like `generate`, a token at a time. Closing the generator ends its requests."""
+        chat = {name: sampling.pop(name) for name in CHAT_SETTINGS if name in sampling}
         if unknown := set(sampling) - set(Sampling.__struct_fields__):
             raise TypeError(f"unknown sampling setting {min(unknown)!r}")
         if bias := sampling.get("logit_bias"):
             sampling["logit_bias"] = {str(token): value for token, value in dict(bias).items()}
         settings = parse_fields(sampling, Sampling)
-        return self._run(Generation(_read_prompts(prompts), settings, self._prompter, self._core.capacity))
+        return self._run(Generation(_read_prompts(prompts, chat), settings, self._prompter, self._core.capacity))
 
     def _run(self, generation: Generation) -> Generator[Completion]:
         inbox: deque[Output] = deque()
@@ -70,6 +74,8 @@ class Engine:
                     piece = generation.add(output)
                     if piece.finish_reason:
                         self._ended.append(output.id)
+                    elif guide := generation.guide_of(output.id):
+                        self._thread.submit(self._core.scheduler.set_mask, output.id, guide.mask_after(output.token))
                     yield piece
         finally:
             self._ended.extend(request.id for request in generation.requests)  # the collector may run this anywhere
@@ -87,16 +93,18 @@ class Engine:
                 self._inboxes[output.id].append(output)
 
 
-def _read_prompts(prompts: Any) -> list[Prompt]:
+def _read_prompts(prompts: Any, chat: dict[str, Any]) -> list[Prompt]:
     is_one = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], int | dict))
-    return [_read_prompt(prompt) for prompt in ([prompts] if is_one else prompts)]
+    return [_read_prompt(prompt, chat) for prompt in ([prompts] if is_one else prompts)]
 
 
-def _read_prompt(prompt: Any) -> Prompt:
+def _read_prompt(prompt: Any, chat: dict[str, Any]) -> Prompt:
+    if chat and (isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))):
+        raise InvalidRequest(f"{min(chat)} needs messages, and not a bare prompt.", min(chat))
     if isinstance(prompt, str):
         return prompt
     if isinstance(prompt, list | tuple):
         if all(isinstance(token, int) for token in prompt):
             return list(prompt)
-        return parse_fields({"messages": prompt}, Conversation)
+        return parse_fields(chat | {"messages": prompt}, Conversation)
     raise InvalidRequest("A prompt must be a text, a list of token ids or a list of messages.", "prompt")

@@ -1,6 +1,7 @@
 """How Ascua's commands log, and show progress."""
 
 import contextlib
+import contextvars
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -10,14 +11,22 @@ from rich.progress import Progress
 
 LOG_SECONDS = 10
 
+request_id = contextvars.ContextVar("request_id", default="")
+
 
 def show_logs() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(request)s%(message)s", "%H:%M:%S"))
+    handler.addFilter(_name_request)
     logger = logging.getLogger("ascua")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def _name_request(record: logging.LogRecord) -> bool:
+    record.request = f"[{id}] " if (id := request_id.get()) else ""
+    return True
 
 
 @contextlib.contextmanager

@@ -11,16 +11,18 @@ import msgspec
 
 from .api.chat import read_chat
 from .api.completions import read_completion
-from .api.dialect import Call, Delivery, StreamOptions, read_object
+from .api.dialect import Call, Delivery, read_object
 from .api.errors import as_api_error
 from .api.queued import workers
 from .api.queued.desk import Desk
+from .api.reply import StreamOptions
+from .api.responses import read_response
 from .api.service import Service
 from .api.workers import read_run
 from .chat.caller import Caller
+from .chat.completion import join
 from .chat.errors import InvalidRequest
 from .chat.fields import parse_fields
-from .chat.generation import join
 from .queue import batches, leases
 from .queue.batches import Result
 from .queue.database import Database, Unavailable, default_url
@@ -28,7 +30,12 @@ from .queue.leases import Item, Key
 
 log = logging.getLogger(__name__)
 
-READERS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, workers.ENDPOINT: read_run}
+READERS = {
+    "/v1/chat/completions": read_chat,
+    "/v1/completions": read_completion,
+    "/v1/responses": read_response,
+    workers.ENDPOINT: read_run,
+}
 LOOK_SECONDS, EMPTY_SECONDS, RETRY_SECONDS, GOODBYE_SECONDS = 0.01, 0.5, 1.0, 5.0
 STARVED_SECONDS = 120.0  # without a token beside live traffic, after which another replica may do better
 MOST_POOL_SHARE, SATURATED = 0.9, 0.9

@@ -37,6 +37,7 @@ def _answer(engine: Engine, messages: list[dict[str, str]], sampling: dict[str, 
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(engine.stream(messages, **sampling)) as pieces:
         for piece in pieces:
             texts.append(piece.text)
+            print(piece.reasoning.translate(_CONTROLS), end="", file=sys.stderr, flush=True)
             print(piece.text.translate(_CONTROLS), end="", flush=True)
     print()
     return "".join(texts)

@@ -14,18 +14,23 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ..chat.caller import Caller
-from ..chat.errors import GenerationError, InvalidRequest
+from ..chat.errors import ContextOverflow, GenerationError, InvalidRequest
 from ..chat.fields import parse_fields
-from . import offer
+from . import offer, tokens
+from .access import with_ids
 from .chat import read_chat
 from .completions import read_completion
-from .dialect import Call, Delivery, Json, read_object
+from .dialect import Call, Delivery, read_object
 from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response
 from .gate import Gate, Keys
+from .messages import read_messages
+from .page import page
 from .queued import openai as queued_openai
 from .queued import workers as queued_workers
 from .queued.desk import Desk
+from .reply import Json
 from .respond import Responder
+from .responses import read_response
 from .service import Service
 from .session import session_key
 from .workers import read_run
@@ -36,6 +41,10 @@ STARTED = int(time.time())
 
 def create_app(service: Service, keys: Keys, desk: Desk) -> ASGIApp:
     routes = [
+        Route("/", _page),
+        Route("/stats", partial(_stats, service)),
+        Route("/tokenize", partial(tokens.answer, service, tokens.tokenize), methods=["POST"]),
+        Route("/detokenize", partial(tokens.answer, service, tokens.detokenize), methods=["POST"]),
         Route("/health", partial(_health, service)),
         Route("/ready", partial(_ready, service)),
         Route("/metrics", partial(_metrics, service)),
@@ -45,12 +54,18 @@ def create_app(service: Service, keys: Keys, desk: Desk) -> ASGIApp:
         routes += [
             Route(v1 + "/chat/completions", partial(_generate, service, read_chat), methods=["POST"]),
             Route(v1 + "/completions", partial(_generate, service, read_completion), methods=["POST"]),
+            Route(v1 + "/responses", partial(_respond, service), methods=["POST"]),
+            Route(v1 + "/messages", partial(_generate, service, read_messages), methods=["POST"]),
+            Route(
+                v1 + "/messages/count_tokens", partial(tokens.answer, service, tokens.count_tokens), methods=["POST"]
+            ),
             Route(v1 + "/models", partial(_models, service)),
             Route(v1 + "/models/{model:path}", partial(_model, service)),
             *queued_openai.routes(desk, v1),
         ]
     expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
-    return Gate(Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error)), keys)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error))
+    return with_ids(Gate(app, keys))
 
 
 async def _run(desk: Desk, request: Request) -> Response | Responder:
@@ -58,6 +73,17 @@ async def _run(desk: Desk, request: Request) -> Response | Responder:
     if queued_workers.is_for_queue(request, fields):
         return await queued_workers.answer(desk, request, fields)
     return await _generate(desk.service, read_run, request, fields)
+
+
+async def _respond(service: Service, request: Request) -> Response | Responder:
+    fields = await asyncio.to_thread(read_object, request.scope.pop("body"))
+    try:
+        return await _generate(service, read_response, request, fields)
+    except ContextOverflow as error:
+        if not fields.get("stream"):
+            raise
+        # Codex compacts its history only if it finds this in the stream.
+        return Response(as_api_error(error).event(request.scope["path"]), media_type="text/event-stream")
 
 
 async def _generate(
@@ -71,11 +97,22 @@ async def _generate(
 
     delivery, model, call, caller = await asyncio.to_thread(parse)
     stream = await service.open(call.prompts, call.sampling, caller, may_wait=not delivery.options.reject_if_busy)
-    return Responder(service, stream, call.reply(stream.generation, model, delivery.stream_options), delivery.stream)
+    return Responder(
+        service, stream, call.reply(stream.generation, model, delivery.stream_options), delivery.stream, call.skipped
+    )
 
 
 def _offered(service: Service, request: Request) -> str:
     return offer.read_offer(service.secret, request.headers.get(offer.HEADER, "")) if service.secret else ""
+
+
+async def _page(request: Request) -> Response:
+    return page()
+
+
+async def _stats(service: Service, request: Request) -> Response:
+    service.require_ready()
+    return json_response({"model": service.names[0]} | service.metrics.summary())
 
 
 async def _health(service: Service, request: Request) -> Response:

@@ -4,14 +4,16 @@ from typing import Any
 
 import msgspec
 
+from ..chat.completion import Completion
 from ..chat.errors import InvalidRequest
 from ..chat.fields import parse_fields
-from ..chat.generation import Completion, Generation
+from ..chat.generation import Generation
 from ..chat.prompts import Prompt
 from ..chat.sampling import Sampling
 from ..chat.text import Detokenizer
 from ..engine.messages import Logprob
-from .dialect import Call, Json, Reply, StreamOptions, refuse_unsupported
+from .dialect import Call, refuse_unsupported
+from .reply import ChunkReply, Json, StreamOptions
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
 
@@ -26,7 +28,6 @@ def read_completion(fields: Json) -> Call:
         fields,
         suffix=("",),
         best_of=(1, fields.get("n")),
-        response_format=({"type": "text"},),
         prompt_logprobs=(False,),
     )
     own = parse_fields(fields, _CompletionFields)
@@ -44,8 +45,8 @@ def _read_prompts(prompt: str | list[Any]) -> list[Prompt]:
         raise InvalidRequest("prompt must be a text, a list of token ids, or a list of either.", "prompt") from error
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(ChunkReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     echoes = False
 
     def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:

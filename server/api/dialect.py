@@ -1,9 +1,6 @@
-"""What a dialect makes of a request's body, and the parts that OpenAI's two share."""
+"""What a dialect makes of a request's body."""
 
 import json
-import time
-import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +8,10 @@ from typing import Any
 import msgspec
 
 from ..chat.errors import InvalidRequest
-from ..chat.generation import Completion, Generation
+from ..chat.generation import Generation
 from ..chat.prompts import Prompt
 from ..chat.sampling import Sampling
-
-Json = dict[str, Any]
-
-
-class StreamOptions(msgspec.Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+from .reply import Json, Reply, StreamOptions
 
 
 class WorkersOptions(msgspec.Struct, rename="camel"):
@@ -36,57 +27,12 @@ class Delivery(msgspec.Struct):
     options: WorkersOptions = msgspec.field(default_factory=WorkersOptions)
 
 
-class Reply(ABC):
-    """Writes one call's completions, whole or as events."""
-
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:
-        self.generation, self._options = generation, options
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-
-    @abstractmethod
-    def choice(self, piece: Completion, *, streamed: bool) -> Json:
-        """Called with each choice's pieces in order."""
-
-    def whole(self, completions: list[Completion]) -> Json:
-        choices = [self.choice(completion, streamed=False) for completion in completions]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-
-    def first_events(self) -> list[Json]:
-        return []
-
-    def event(self, piece: Completion) -> Json:
-        return self._chunk([self.choice(piece, streamed=True)])
-
-    def last_events(self) -> list[Json]:
-        return [self._chunk([], with_usage=True)] if self._options.include_usage else []
-
-    def _chunk(self, choices: list[Json], with_usage: bool = False) -> Json:
-        chunk = self._head | {"object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": self._usage()} if with_usage or self._options.continuous_usage_stats else chunk
-
-    def _usage(self) -> Json:
-        prompt, completion = self.generation.prompt_tokens, self.generation.completion_tokens
-        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return usage | {"prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens}}
-
-    def _token_text(self, token: int) -> str:
-        """A token that is only part of a character is written out, as OpenAI does, so that no two look alike."""
-        spelling = self.generation.tokenizer.spelling(token)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
 @dataclass(frozen=True)
 class Call:
     prompts: list[Prompt]
     sampling: Sampling
     reply: Callable[[Generation, str, StreamOptions], Reply]
+    skipped: tuple[str, ...] = ()  # the kinds of tool that were offered, but that only their vendor can run
 
 
 def read_object(body: bytes) -> Json:

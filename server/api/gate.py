@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import WORKERS_PREFIX, ApiError
+from .page import page
 
 MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
 # A refused body is still read, or the client sees a broken pipe and not the reason. This far past the limit, it is not.
@@ -55,7 +56,10 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        account = self._keys.admit(request.headers.get("authorization", ""), scope["path"])
+        keys = request.headers.get("authorization", ""), f"Bearer {request.headers.get('x-api-key', '')}"
+        account = self._keys.admit(keys[0], scope["path"])
+        if isinstance(account, ApiError) and "x-api-key" in request.headers:  # as Anthropic's clients send it
+            account = self._keys.admit(keys[1], scope["path"])
         refusal = account if isinstance(account, ApiError) else None
         if isinstance(account, str):  # a path can hold any text at all
             scope["account"] = hashlib.sha256(account.encode(errors="surrogatepass")).hexdigest()
@@ -69,6 +73,8 @@ class Gate:
             refusal = refusal or ApiError(408, f"The request's body did not arrive within {BODY_SECONDS:.0f} seconds.")
         if not refusal and scope["body"] is None:
             refusal = ApiError(413, f"The request's body is over the limit of {most // 2**20} MiB.")
+        if refusal and (refusal.status, scope["path"]) == (401, "/"):
+            return await page(401)(scope, receive, send)  # a browser can send a key only once the page has asked for it
         await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
 

@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names wherever the meaning is the same."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ class Metrics:
         self.capacity: Capacity | None = None
         self.queue_depth, self.is_queue_up = 0, False
         self.queue_items = dict.fromkeys(["completed", "failed", "handed_back", "duplicate"], 0)
+        self._first_tokens, self._first_token_seconds = 0, 0.0
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -61,6 +63,8 @@ class Metrics:
             self._observe["inter_token_latency_seconds"](now - timing.last_token)
         else:
             timing.first_token = now
+            self._first_tokens += 1
+            self._first_token_seconds += now - timing.arrived
             self._observe["time_to_first_token_seconds"](now - timing.arrived)
             self._observe["request_queue_time_seconds"](output.queued_seconds)
             self._observe["request_prefill_time_seconds"](now - timing.submitted - output.queued_seconds)
@@ -78,6 +82,19 @@ class Metrics:
             self._observe["request_generation_tokens"](timing.tokens)
             if timing.tokens > 1:
                 self._observe["request_time_per_output_token_seconds"](decoding / (timing.tokens - 1))
+
+    def summary(self) -> dict[str, float]:
+        """For the page, which takes rates from the totals."""
+        stats, pages = self.stats, self.capacity.pages if self.capacity else 1
+        totals = {
+            name: getattr(stats, name) for name in ("generated_tokens", "prompt_tokens", "cached_tokens", "waiting")
+        }
+        totals |= {"first_tokens": self._first_tokens, "first_token_seconds": self._first_token_seconds}
+        return totals | {
+            "seconds": time.monotonic(),
+            "kv_use": stats.used_pages / pages,
+            "queue_depth": self.queue_depth,
+        }
 
     def collect(self) -> Iterator[Metric]:
         stats, capacity = self.stats, self.capacity

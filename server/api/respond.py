@@ -1,16 +1,21 @@
 """Sends a stream to its client, whole or as server-sent events, and ends it if the client goes."""
 
 import asyncio
+import logging
+import time
 from dataclasses import dataclass
+from urllib.parse import quote
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from ..chat.generation import join
-from .dialect import Json, Reply
+from ..chat.completion import join
+from ..chat.errors import GenerationError
 from .errors import as_api_error, json_response
+from .reply import Reply
 from .service import Service, Stream
+
+log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 15.0
 SEND_SECONDS = 60.0  # a client that reads nothing for this long has left
@@ -27,6 +32,7 @@ class Responder:
     stream: Stream
     reply: Reply
     streamed: bool
+    skipped: tuple[str, ...]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -37,7 +43,7 @@ class Responder:
         try:
             await self.stream.wait_for_ranks()
             if self.streamed:
-                await self._send_events(send_in_time)
+                await self._send_events(send_in_time, scope["path"])
             else:
                 await self._send_whole(scope, receive, send)
         except (ClientDisconnect, TimeoutError):
@@ -48,7 +54,9 @@ class Responder:
 
     @property
     def _headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"x-ascua-rank", ",".join(map(str, sorted(set(self.stream.ranks)))).encode())]
+        skipped = ",".join(sorted({quote(kind[:64], errors="replace") for kind in self.skipped})[:16])
+        headers = {"x-ascua-rank": ",".join(map(str, sorted(set(self.stream.ranks)))), "x-ascua-skipped-tools": skipped}
+        return [(name.encode(), value.encode()) for name, value in headers.items() if value]
 
     async def _watch(self, receive: Receive) -> None:
         """The server does not cancel a handler whose client has left."""
@@ -65,24 +73,21 @@ class Responder:
         response.raw_headers += self._headers
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, send: Send, path: str) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS + self._headers})
-        opening = self.reply.first_events()
         try:
+            spoke = time.monotonic()
             while not self.stream.is_over:
-                pieces = await self.stream.take(KEEP_ALIVE_SECONDS)
-                events = [self.reply.event(piece) for piece in pieces]
-                if events:  # load tools time the first event, so none goes out ahead of the first token
-                    events, opening = opening + events, []
-                body = _encode(events) or b": keep-alive\n\n"
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            ending = _encode(self.reply.last_events()) + b"data: [DONE]\n\n"
+                body = self.reply.stream(await self.stream.take(KEEP_ALIVE_SECONDS))
+                if not body and time.monotonic() > spoke + KEEP_ALIVE_SECONDS:  # tokens come, but none can be shown yet
+                    body = self.reply.stream([])
+                if body:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    spoke = time.monotonic()
+            ending = self.reply.end()
         except (ClientDisconnect, TimeoutError):
             raise
         except Exception as error:
-            ending = _encode([as_api_error(error).body()])  # some clients notice only that [DONE] is missing
+            ending = as_api_error(error).event(path)
+            log.warning("A stream was cut short: %s", error if isinstance(error, GenerationError) else "see above")
         await send({"type": "http.response.body", "body": ending})
-
-
-def _encode(events: list[Json]) -> bytes:
-    return b"".join(b"data: " + msgspec.json.encode(event) + b"\n\n" for event in events)

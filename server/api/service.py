@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
 from ..chat.caller import Caller
+from ..chat.completion import Completion, join
 from ..chat.errors import GenerationError, InvalidRequest
-from ..chat.generation import Completion, Generation, join
+from ..chat.generation import Generation
 from ..chat.prompts import Prompt, Prompter
 from ..chat.sampling import Sampling
 from ..engine.messages import Capacity, Output, Request
@@ -26,6 +30,7 @@ SILENCE_SECONDS = 300.0  # an engine that has work, and finishes no step for thi
 class Engine(Protocol):
     def submit(self, requests: list[Request]) -> None: ...
     def abort(self, ids: list[int]) -> None: ...
+    def set_mask(self, id: int, mask: bytes) -> None: ...
     async def report(self) -> Report | Placed: ...
 
 
@@ -40,7 +45,7 @@ class Stream:
     """One call's pieces, kept until its client takes them."""
 
     def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+        self.generation, self.context = generation, contextvars.copy_context()  # which has the request's id
         self._pieces: list[Completion] = []
         self.ranks: list[int] = []  # of its choices, once the engine has placed them
         self._error: Exception | None = None
@@ -87,6 +92,9 @@ class Service:
         self.loaded: Loaded | None = None
         self.failure: str | None = None
         self.is_draining = False
+        self._maskers = (
+            ThreadPoolExecutor()
+        )  # apart from the threads that tokenise, so that masks never queue behind prompts
         self.standing_offer = ""  # the prefill pool that a router's last probe named, for queued work
         self.queued_count = 0  # of those below, the ones from the durable queue
         self._open: dict[int, tuple[Stream, Timing]] = {}  # by request id
@@ -183,14 +191,25 @@ class Service:
             piece = stream.generation.add(output)
         except GenerationError as error:
             if output.finish == "corrupt":
-                log.error("A page's tag did not match, and its request was aborted. This is a fault in the server.")
-            stream.put(error)
-            self.close(stream, "error")
-            return
+                stream.context.run(log.error, "A page's tag did not match. This is a fault in the server.")
+            return self._abort(stream, error)
         stream.put(piece)
         self.metrics.record_token(timing, output, now)
         if piece.finish_reason:
             self._end([output.id], piece.finish_reason, abort=not output.finish)
+        elif guide := stream.generation.guide_of(output.id):
+            masking = asyncio.get_running_loop().run_in_executor(self._maskers, guide.mask_after, output.token)
+            masking.add_done_callback(functools.partial(self._send_mask, output.id, stream))
+
+    def _send_mask(self, id: int, stream: Stream, masking: asyncio.Future[bytes]) -> None:
+        if isinstance(error := masking.exception(), Exception):
+            self._abort(stream, error)
+        elif id in self._open and self.loaded:
+            self.loaded.engine.set_mask(id, masking.result())
+
+    def _abort(self, stream: Stream, error: Exception) -> None:
+        stream.put(error)
+        self.close(stream, "error")
 
     def _end(self, ids: list[int], reason: str, *, abort: bool) -> None:
         for id in ids:

@@ -4,11 +4,12 @@ from typing import Annotated
 
 import msgspec
 
+from ..chat.completion import Completion
+from ..chat.conversation import Conversation
 from ..chat.fields import parse_fields
-from ..chat.generation import Completion
-from ..chat.prompts import Conversation
 from .chat import ChatReply, read_chat_sampling
-from .dialect import Call, Json
+from .dialect import Call
+from .reply import Json
 
 
 class _PromptFields(msgspec.Struct):

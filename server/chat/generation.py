@@ -1,57 +1,39 @@
 """One call's choices: the engine requests that make them, and the text that their outputs become."""
 
+import dataclasses
 import itertools
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
-from ..engine.messages import Capacity, Logprob, Output, Request
+from ..engine.messages import Capacity, Output, Request
 from .caller import Caller
-from .errors import GenerationError
-from .prompts import Conversation, Prompt, Prompter
+from .completion import Completion
+from .conversation import Conversation
+from .errors import GenerationError, InvalidRequest
+from .guide import Guide, schema_of
+from .parser import Parser
+from .prompts import Prompt, Prompter
 from .sampling import Sampling
-from .text import Detokenizer, StopStrings
+from .syntax.base import Part
+from .text import StopStrings
 
+BAN = -1e9
+FAILURES = {  # and whether a retry may succeed
+    "timeout": ("The request waited too long for its turn.", True),
+    "corrupt": ("A page of this request's KV cache failed its check. Send it again.", True),
+    "failed": ("The model's logits for this request were not finite.", False),
+}
 _ids = itertools.count()
-
-
-@dataclass
-class Completion:
-    """A choice, or the next piece of one. Choices are numbered through the prompts, `n` to each."""
-
-    index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the prompt's second token on
-    finish_reason: Literal["stop", "length"] | None = None
-    cached_tokens: int = 0  # of the prompt
-
-
-def join(pieces: list[Completion]) -> list[Completion]:
-    """One piece for each choice that has any, in the order of choices."""
-    joined = []
-    for index, group in itertools.groupby(sorted(pieces, key=lambda piece: piece.index), lambda piece: piece.index):
-        own = list(group)
-        joined.append(
-            Completion(
-                index,
-                "".join(piece.text for piece in own),
-                [token for piece in own for token in piece.token_ids],
-                [logprob for piece in own for logprob in piece.logprobs],
-                own[0].prompt_logprobs,
-                own[-1].finish_reason,
-                own[0].cached_tokens,
-            )
-        )
-    return joined
 
 
 @dataclass
 class _Choice:
     index: int
-    detokenizer: Detokenizer
+    parser: Parser
     stops: StopStrings
+    guide: Guide | None
+    has_one_call: bool  # at most
     generated: int = 0
+    has_called: bool = False
 
 
 class Generation:
@@ -65,42 +47,77 @@ class Generation:
     ) -> None:
         """Checks and tokenises everything, so that nothing can be refused later. Slow for long prompts."""
         sampling.check(capacity)
-        self.sampling, self.tokenizer = sampling, prompter.tokenizer
+        self.sampling, self.tokenizer, schema = sampling, prompter.tokenizer, schema_of(sampling.response_format)
         self.prompts = [prompter.encode(prompt, capacity) for prompt in prompts]
-        self.prompt_tokens, self.cached_tokens, self.completion_tokens = sum(map(len, self.prompts)), 0, 0
+        self.prompt_tokens = sum(map(len, self.prompts))
+        self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.requests: list[Request] = []
         self.unfinished: dict[int, _Choice] = {}  # by request id
-        for (prompt, tokens), choice in itertools.product(zip(prompts, self.prompts, strict=True), range(sampling.n)):
-            request = sampling.request(next(_ids), tokens, choice, prompter.end_tokens, capacity, caller or Caller())
-            detokenizer = Detokenizer(self.tokenizer, starts_text=isinstance(prompt, Conversation))
-            self.unfinished[request.id] = _Choice(len(self.requests), detokenizer, StopStrings(sampling.stop_strings))
-            self.requests.append(request)
+        for prompt, tokens in zip(prompts, self.prompts, strict=True):
+            guide, bans = (
+                prompter.guide(prompt, tokens, schema, capacity),
+                dict.fromkeys(prompter.banned_tokens(prompt), BAN),
+            )
+            if guide and (sampling.ignore_eos or sampling.min_tokens):
+                raise InvalidRequest(
+                    "A constrained reply ends where it must: leave out ignore_eos and min_tokens.", "ignore_eos"
+                )
+            mask, has_one_call = (
+                guide and guide.mask_after(None),
+                isinstance(prompt, Conversation) and not prompt.parallel_tool_calls,
+            )
+            for choice in range(sampling.n):
+                request = sampling.request(
+                    next(_ids), tokens, choice, prompter.end_tokens, capacity, caller or Caller()
+                )
+                readers = prompter.parser(prompt, tokens), StopStrings(sampling.stop_strings), guide and guide.copy()
+                self.unfinished[request.id] = _Choice(len(self.requests), *readers, has_one_call)
+                self.requests.append(dataclasses.replace(request, mask=mask, logit_bias=request.logit_bias | bans))
+
+    def guide_of(self, id: int) -> Guide | None:
+        """After each token, a request that has one waits for its next mask."""
+        return self.unfinished[id].guide if id in self.unfinished else None
 
     def add(self, output: Output) -> Completion:
-        """Takes the next output of an unfinished request. If a stop string ends it, the caller must abort it."""
-        if output.finish == "timeout":
-            raise GenerationError("The request waited too long for its turn.", retryable=True)
-        if output.finish == "corrupt":
-            raise GenerationError("A page of this request's KV cache failed its check. Send it again.", retryable=True)
-        if output.finish == "failed" or output.token is None:
-            raise GenerationError("The model's logits for this request were not finite.", retryable=False)
-        choice = self.unfinished[output.id]
-        piece = Completion(choice.index, prompt_logprobs=output.prompt_logprobs or [], finish_reason=output.finish)
-        piece.cached_tokens = output.cached_tokens
+        """Takes the next output of an unfinished request. If that ends it sooner than the engine does, abort it."""
+        if output.finish not in (None, "stop", "length") or output.token is None:
+            message, retryable = FAILURES[output.finish or "failed"]
+            raise GenerationError(message, retryable=retryable)
+        choice, parts = self.unfinished[output.id], []
+        piece = Completion(
+            choice.index, prompt_logprobs=output.prompt_logprobs or [], cached_tokens=output.cached_tokens
+        )
+        piece.finish_reason = "length" if self.sampling.max_tokens == 0 else output.finish  # pyright: ignore
         if choice.index % self.sampling.n == 0:  # a prompt counts once, however many choices it has
             self.cached_tokens += output.cached_tokens
-        if self.sampling.max_tokens == 0:
-            piece.finish_reason = "length"
-        else:
+        if self.sampling.max_tokens != 0:
             choice.generated += 1
             self.completion_tokens += 1
+            self.reasoning_tokens += choice.parser.is_thinking
             piece.token_ids, piece.logprobs = [output.token], [output.logprob] if output.logprob else []
-            piece.text = "" if output.finish == "stop" else choice.detokenizer.add(output.token)
-        if choice.generated > self.sampling.min_tokens:
-            piece.text, has_stopped = choice.stops.add(piece.text)
-            if has_stopped:
-                piece.finish_reason = "stop"
+            parts = choice.parser.flush() if output.finish == "stop" else choice.parser.add(output.token)
+        for part in parts:
+            if part.text or part.kind == "call":
+                self._show(part, choice, piece)
         if piece.finish_reason:
-            piece.text += choice.stops.held
+            piece.parts += choice.stops.flush()
+            if piece.finish_reason == "stop" and choice.has_called and piece.stop is None:
+                piece.finish_reason = "tool_calls"
             del self.unfinished[output.id]
         return piece
+
+    def _show(self, part: Part, choice: _Choice, piece: Completion) -> None:
+        """Stop strings are looked for in the text alone."""
+        if piece.stop is not None or (piece.finish_reason == "tool_calls"):
+            return
+        if part.kind == "call" and choice.has_called and choice.has_one_call:
+            piece.finish_reason = "tool_calls"
+        elif part.kind != "text":
+            piece.parts += [*choice.stops.flush(), part]
+            choice.has_called |= part.kind == "call"
+        elif choice.generated <= self.sampling.min_tokens:
+            piece.parts.append(part)
+        else:
+            text, piece.stop = choice.stops.add(part.text)
+            piece.parts += [Part("text", text)] * bool(text)
+            piece.finish_reason = piece.finish_reason if piece.stop is None else "stop"

@@ -1,37 +1,27 @@
-"""Text, token ids or a conversation in; checked token ids out."""
+"""Text, token ids or a conversation in; checked token ids out, and what reads and constrains the reply."""
 
+import threading
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import msgspec
 
 from ...checkpoints.folder import config_path, read_config, read_json
 from ..engine.messages import MAX_STOP_TOKENS, Capacity
+from .conversation import Conversation, Json, for_template
 from .errors import ContextOverflow, InvalidRequest
+from .guide import Grammars, Guide, reply_grammar
+from .parser import END_THINK, THINK, Parser
 from .sampling import check_tokens
+from .syntax.base import Syntax
+from .syntax.glm import Glm
+from .syntax.granite import Granite
+from .syntax.kimi import Kimi
 from .template import ChatTemplate
+from .text import Detokenizer
 from .tokenizer import TOKENIZER_FILES, ByteTokenizer, load_tokenizer
 
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
-class Part(msgspec.Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[Any] | None = None
-
-
-class Conversation(msgspec.Struct):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1, max_length=100_000)]
-    chat_template_kwargs: dict[str, Any] = {}
-
+SYNTAXES: list[type[Syntax]] = [Kimi, Glm, Granite]
 
 Prompt = str | list[int] | Conversation
 
@@ -56,12 +46,23 @@ class Prompter:
         if len(self.end_tokens) > MAX_STOP_TOKENS // 2:
             raise ValueError(f"{folder} has more than {MAX_STOP_TOKENS // 2} values of eos_token_id")
 
+        added, source = self.tokenizer.added_tokens, self._template.source
+        spoken = (
+            each for each in SYNTAXES if each.OPENERS[0] in source and {*each.OPENERS, *each.MARKERS} <= added.keys()
+        )
+        self._syntax = next(spoken, None)
+        self._thinks = END_THINK in source and {THINK, END_THINK} <= added.keys()
+        markers = [THINK, END_THINK] * self._thinks + [
+            *(self._syntax.OPENERS + self._syntax.MARKERS if self._syntax else ())
+        ]
+        self._markers = {added[marker]: marker for marker in markers}
+        self._grammars: Grammars | None = None
+        self._lock = threading.Lock()
+
     def encode(self, prompt: Prompt, capacity: Capacity) -> list[int]:
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         if isinstance(prompt, Conversation):
-            messages = [_for_template(message, index) for index, message in enumerate(prompt.messages)]
-            self._check_text(sum(len(message["content"]) for message in messages), capacity, param)
-            tokens = self._template.encode(self._template.render(messages, prompt.chat_template_kwargs))
+            tokens = self.tokenize(prompt, capacity)
         elif isinstance(prompt, str):
             self._check_text(len(prompt), capacity, param)
             tokens = self.tokenizer.encode(prompt, add_special_tokens=True)
@@ -74,24 +75,73 @@ class Prompter:
         check_tokens(tokens, capacity, param)
         return tokens
 
-    def _check_text(self, characters: int, capacity: Capacity, param: str) -> None:
+    def parser(self, prompt: Prompt, tokens: list[int]) -> Parser:
+        """Only a conversation's reply has parts. How it begins depends on the prompt's last token alone."""
+        if not isinstance(prompt, Conversation):
+            return Parser(Detokenizer(self.tokenizer, starts_text=False), {}, None, is_thinking=False, strips=False)
+        syntax, is_thinking = self._syntax, self._markers.get(tokens[-1]) == THINK
+        calls = syntax(prompt.schemas()) if syntax and prompt.choice()[0] != "none" else None
+        markers = {
+            token: marker for token, marker in self._markers.items() if prompt.tools or marker in (THINK, END_THINK)
+        }
+        detokenizer = Detokenizer(self.tokenizer, starts_text=True)
+        return Parser(detokenizer, markers, calls, is_thinking=is_thinking, strips=bool(syntax and syntax.STRIPS_TEXT))
+
+    def banned_tokens(self, prompt: Prompt) -> list[int]:
+        is_barred = isinstance(prompt, Conversation) and prompt.tools and prompt.choice()[0] == "none"
+        return (
+            [self.tokenizer.added_tokens[marker] for marker in self._syntax.OPENERS]
+            if is_barred and self._syntax
+            else []
+        )
+
+    def guide(self, prompt: Prompt, tokens: list[int], schema: Json | None, capacity: Capacity) -> Guide | None:
+        """None if the reply is free. Slow for a large schema."""
+
+        def token(marker: str) -> str:
+            return f"<[{self.tokenizer.added_tokens[marker]}]>"
+
+        mode, calls, thinking, is_restricted = "none", "", "closed", False
+        if isinstance(prompt, Conversation):
+            (mode, names), schemas = prompt.choice(), prompt.schemas()
+            is_restricted = mode in ("required", "named") or (mode == "auto" and len(names) < len(schemas))
+            if self._thinks:
+                thinking = {THINK: "open", END_THINK: "closed"}.get(self._markers.get(tokens[-1], ""), "optional")
+            if self._syntax and mode != "none" and (is_restricted or schema is not None):
+                may_repeat = prompt.parallel_tool_calls and mode != "named"
+                try:
+                    calls = self._syntax.grammar({name: schemas[name] for name in names}, may_repeat, token)
+                except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    raise InvalidRequest(f"A tool's parameters are not a valid schema: {error}.", "tools") from error
+        if schema is None and not is_restricted:
+            return None
+        with self._lock:
+            self._grammars = self._grammars or Grammars(
+                self.tokenizer, set(self._markers), self.end_tokens, capacity.vocab
+            )
+        schema = None if mode in ("required", "named") else schema
+        grammar = reply_grammar(schema, calls, mode == "auto" and schema is None, thinking, token)
+        return self._grammars.guide(grammar, "tools" if schema is None else "response_format")
+
+    def tokenize(self, conversation: Conversation, capacity: Capacity | None = None) -> list[int]:
+        """With a capacity, what clearly cannot fit is refused early."""
+        messages = [for_template(message, index, self._thinks) for index, message in enumerate(conversation.messages)]
+        self._check_text(sum(len(message["content"]) for message in messages), capacity, "messages")
+        (mode, _), tools = conversation.choice(), conversation.tools
+        variables = conversation.variables()
+        if self._syntax:
+            tools = [] if mode == "none" and self._syntax.SPELT_OPENER else tools  # plain text cannot be banned
+            try:
+                variables |= self._syntax.prepare(messages, tools, self._template.hide)
+            except RecursionError:
+                raise InvalidRequest("A tool's parameters are nested too deeply.", "tools") from None
+        elif conversation.tools or any("tool_calls" in message for message in messages):
+            raise InvalidRequest("This model takes no tools: Ascua knows no form of calls in its template.", "tools")
+        prompt = self._template.render(messages, variables)
+        self._check_text(self._template.length(prompt), capacity, "messages")  # tools and arguments count too
+        return self._template.encode(prompt)
+
+    def _check_text(self, characters: int, capacity: Capacity | None, param: str) -> None:
         """Refuses, without tokenising it, a text that cannot fit."""
-        if (least := characters // self.tokenizer.longest_token) >= capacity.max_context:
+        if capacity and (least := characters // self.tokenizer.longest_token) >= capacity.max_context:
             raise ContextOverflow(capacity.max_context, f"at least {least}", param)
-
-
-def _for_template(message: Message, index: int) -> dict[str, Any]:
-    if message.tool_calls:
-        param = f"messages[{index}].tool_calls"
-        raise InvalidRequest(f"{param} is not supported by this server.", param)
-    content = message.content or ""
-    if isinstance(content, list):
-        for number, part in enumerate(content):
-            if part.type != "text" or part.text is None:
-                param = f"messages[{index}].content[{number}]"
-                raise InvalidRequest(f'{param} must be {{"type": "text", "text": ...}}: only text is served.', param)
-        content = "\n".join(part.text for part in content if part.text)
-    # Templates have no branch for the developer role, and print a null field as "None".
-    role = "system" if message.role == "developer" else message.role
-    fields = {"role": role, "content": content, "name": message.name, "tool_call_id": message.tool_call_id}
-    return {name: value for name, value in fields.items() if value is not None}

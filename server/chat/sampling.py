@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -39,6 +39,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: Alternatives | None = None
     prompt_logprobs: bool = False
+    response_format: dict[str, Any] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     @property

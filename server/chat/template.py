@@ -18,6 +18,10 @@ from .tokenizer import Tokenizer
 Message = dict[str, Any]
 
 
+class Markup(str):
+    """Text whose tokens are meant as tokens."""
+
+
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, fallback: str | None = None) -> None:
         self._tokenizer = tokenizer
@@ -26,12 +30,16 @@ class ChatTemplate:
         tokens = {name: token for name, token in named.items() if name.endswith("_token")}
         tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
         self.named_tokens = {name: token for name, token in tokens.items() if isinstance(token, str)}
-        self._template = _load(folder, {"chat_template": fallback} | config)
+        self.source, self._template = _load(folder, {"chat_template": fallback} | config)
 
         # Special-token text in a message gets a mark after its first character, which hides it until it is encoded.
-        specials = "|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)"
+        # Tags such as </tool_response> count too, though tokenizers do not call them special.
+        tags = {text for text in tokenizer.added_tokens if text.startswith("<") and text in self.source}
+        specials = "|".join(map(re.escape, sorted({*tokenizer.special_tokens, *tags}, key=len, reverse=True))) or "(?!)"
         self._special, self._special_start = re.compile(f"({specials})"), re.compile(f"(?={specials})(.)", re.DOTALL)
         self._mark = str(secrets.randbits(128))  # digits survive whatever a template does to a string
+        rests = "|".join(re.escape(tag[1:]) for tag in tags - tokenizer.special_tokens.keys())
+        self._hidden_tag = re.compile(f"{self._mark}(?={rests})") if rests else None
 
     @property
     def exists(self) -> bool:
@@ -42,10 +50,13 @@ class ChatTemplate:
         if self._template is None:
             raise InvalidRequest("This model has no chat template, so it takes a prompt and not messages.", "messages")
         try:
-            given = {"add_generation_prompt": True} | self._hide(variables) | {"messages": self._hide(messages)}
+            given = {"add_generation_prompt": True} | self.hide(variables) | {"messages": self.hide(messages)}
             return self._template.render(given | self.named_tokens)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
+
+    def length(self, prompt: str) -> int:
+        return len(prompt) - prompt.count(self._mark) * len(self._mark)
 
     def encode(self, prompt: str) -> list[int]:
         if self._mark not in prompt:
@@ -53,22 +64,29 @@ class ChatTemplate:
         tokens = []
         for index, piece in enumerate(self._special.split(prompt)):
             if index % 2:
-                tokens.append(self._tokenizer.special_tokens[piece])
+                tokens.append(self._tokenizer.added_tokens[piece])
             else:
-                tokens += self._tokenizer.encode(piece.replace(self._mark, ""), plain=True)
+                for part in self._cut_tags(piece):
+                    tokens += self._tokenizer.encode(part.replace(self._mark, ""), plain=True)
         return tokens
 
-    def _hide(self, value: Any) -> Any:
+    def _cut_tags(self, piece: str) -> list[str]:
+        """A tokenizer finds a tag even in plain text, unless its halves come apart."""
+        return self._hidden_tag.split(piece) if self._hidden_tag else [piece]
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, Markup):
+            return str(value)
         if isinstance(value, str):
             return self._special_start.sub(rf"\g<1>{self._mark}", value)
         if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._hide(item) for item in value]
+            return [self.hide(item) for item in value]
         return value
 
 
-def _load(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
+def _load(folder: Path, config: dict[str, Any]) -> tuple[str, jinja2.Template | None]:
     path = folder / "chat_template.jinja"
     if path.exists():
         raw = path.read_bytes()
@@ -78,7 +96,7 @@ def _load(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
     if isinstance(source, list):
         source = next((item["template"] for item in source if item["name"] == "default"), None)
     if source is None:
-        return None
+        return "", None
     # These settings and helpers are what transformers gives a template.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -86,7 +104,7 @@ def _load(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     helpers = {"raise_exception": _raise, "strftime_now": lambda format: datetime.now().strftime(format)}
     try:
-        return environment.from_string(source, globals=helpers)
+        return source, environment.from_string(source, globals=helpers)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"{path}: the chat template is broken at its line {error.lineno}: {error.message}") from error
 

@@ -2,6 +2,7 @@
 
 import codecs
 
+from .syntax.base import Part
 from .tokenizer import Tokenizer
 
 
@@ -26,12 +27,16 @@ class StopStrings:
     def __init__(self, stops: list[str]) -> None:
         self._stops, self.held = stops, ""
 
-    def add(self, text: str) -> tuple[str, bool]:
-        """The text that may now be shown, and whether a stop string ended it."""
+    def add(self, text: str) -> tuple[str, str | None]:
+        """The text that may now be shown, and the stop string that ended it, if one did."""
         text, self.held = self.held + text, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            return text[: min(found)], True
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            return text[: min(found)[0]], min(found)[1]
         starts = (at for at in range(len(text)) for stop in self._stops if stop.startswith(text[at:]))
         cut = next(starts, len(text))
         self.held = text[cut:]
-        return text[:cut], False
+        return text[:cut], None
+
+    def flush(self) -> list[Part]:
+        held, self.held = self.held, ""
+        return [Part("text", held)] if held else []

@@ -23,9 +23,9 @@ _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 class Tokenizer(ABC):
     adds_space = False  # before a text's first word
 
-    def __init__(self, spellings: dict[int, bytes], special_tokens: dict[str, int]) -> None:
-        self._spellings, self._special_ids = spellings, set(special_tokens.values())
-        self.special_tokens = special_tokens
+    def __init__(self, spellings: dict[int, bytes], added_tokens: dict[str, int], special: set[str]) -> None:
+        self.added_tokens, self.special_tokens = added_tokens, {text: added_tokens[text] for text in special}
+        self._spellings, self._special_ids = spellings, set(self.special_tokens.values())
         self.end_tokens: list[int] = []  # besides those that the configs list
         self.longest_token = max(map(len, spellings.values()))
 
@@ -57,7 +57,11 @@ class JsonTokenizer(Tokenizer):
         spell, added = _sentencepiece_bytes if self.adds_space else _byte_level_bytes, self._tokenizer.added_tokens
         spellings = {id: spell(piece) for piece, id in self._tokenizer.get_vocab(with_added_tokens=False).items()}
         spellings |= {id: token.content.encode() for id, token in added.items()}
-        super().__init__(spellings, {token.content: id for id, token in added.items() if token.special})
+        super().__init__(
+            spellings,
+            {token.content: id for id, token in added.items()},
+            {token.content for token in added.values() if token.special},
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         encoding = self._tokenizer.encode(
@@ -80,7 +84,7 @@ class KimiTokenizer(Tokenizer):
         ids = {token["content"]: id for id, token in added.items()}
         self._encoding = tiktoken.Encoding("kimi", pat_str=_kimi_pattern(), mergeable_ranks=ranks, special_tokens=ids)
         spellings = {rank: piece for piece, rank in ranks.items()} | {id: text.encode() for text, id in ids.items()}
-        super().__init__(spellings, {text: id for text, id in ids.items() if added[id].get("special", True)})
+        super().__init__(spellings, ids, {text for text, id in ids.items() if added[id].get("special", True)})
         self._ordinary = ids.keys() - self.special_tokens.keys()
         self.end_tokens = [ids[text] for text in ("[EOS]", "<|im_end|>") if text in ids]  # configs list only one
 
@@ -102,7 +106,7 @@ class ByteTokenizer(Tokenizer):
     """For random weights, where there is only a config."""
 
     def __init__(self) -> None:
-        super().__init__({byte: bytes([byte]) for byte in range(256)}, {})
+        super().__init__({byte: bytes([byte]) for byte in range(256)}, {}, set())
 
     def encode(self, text: str, *, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         return list(text.encode())

@@ -58,6 +58,7 @@ class Compiler:
             for size in limits.row_buckets:
                 logits = add("logits", size, weights, last_hidden, rows)
                 add("adjust", size, logits, tables, drawn, rows)
+                add("mask", size, logits, self._upload(size, limits.mask_words))
                 add("truncate", size, logits, tables, rows)
                 _, tokens = add("draw", size, drawn, logits, tables, rows)
                 add("rank", size, logits, tokens)

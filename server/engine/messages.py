@@ -32,6 +32,7 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives to report beside each token; None reports nothing
     score_prompt: bool = False
+    mask: bytes | None = None  # a bit for each token that may come first; then each later one needs a mask too
     scope: bytes = b""  # only requests with the same one share pages
     session: bytes = b""
     is_queued: bool = False  # from the durable queue: it gives way to every live request

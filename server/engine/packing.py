@@ -27,19 +27,30 @@ def pack(works: list[Work], limits: Limits) -> StepPlan:
 
     requests = [sequence.request for work in works for sequence in work.sampled.values()]
     histories = _blocks([work.histories for work in works], 1, 1 + limits.vocab, limits.slots)
+    rows = _fit(max(len(work.sampled) for work in works), limits.row_buckets) if requests else 0
     return StepPlan(
         bucket=bucket,
         upload=upload,
-        rows=_fit(max(len(work.sampled) for work in works), limits.row_buckets) if requests else 0,
+        rows=rows,
         adjust=any(request.is_penalised or request.logit_bias or request.min_tokens for request in requests),
         truncate=any(request.is_truncated for request in requests),
         logprobs=any(request.logprobs is not None for request in requests),
         spilled_writes=_blocks(spilled, SPILLED_WRITES, 3, limits.slots),
         histories=tuple(block[:, 0] for block in histories),
         scored=_blocks([[item[:2] for item in work.scored] for work in works], SCORED_ROWS, 2, -1),
+        masks=_masks(works, rows, limits) if any(work.masks for work in works) else None,
         imports=tuple(_move(block, limits) for work in works for block in work.imports),
         exports=tuple(_move(block, limits) for work in works for block in work.exports),
     )
+
+
+def _masks(works: list[Work], rows: int, limits: Limits) -> np.ndarray:
+    masks = np.full((len(works), rows, limits.mask_words), -1, np.int32)
+    for own, work in zip(masks, works, strict=True):
+        for row, mask in work.masks.items():
+            own[row] = np.frombuffer(mask, "<i4")
+    masks.flags.writeable = False
+    return masks
 
 
 def _move(block: Block, limits: Limits) -> Move:

@@ -19,7 +19,7 @@ LAST_SAMPLED = -1  # in place of a token that the host has not seen yet
 # entry of the page table followed by its expected tag.
 FLOAT_COLUMNS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 INT_COLUMNS = ("top_k", "seed_low", "seed_high", "earliest_stop", "biased", "listed")
-MAX_LISTED = MAX_BIASED_TOKENS + MAX_STOP_TOKENS
+MAX_LISTED = MAX_BIASED_TOKENS + MAX_STOP_TOKENS + 4  # the server itself may ban a few
 NONCE_COLUMN = len(FLOAT_COLUMNS) + len(INT_COLUMNS)
 BROKEN_COLUMN, TOKENS_COLUMN = NONCE_COLUMN + 1, NONCE_COLUMN + 2
 BIASES_COLUMN = TOKENS_COLUMN + MAX_LISTED
@@ -59,6 +59,10 @@ class Limits:
     def blocks_per_step(self) -> int:
         """The most that a rank exports, since each is a buffer on the device until it has been copied."""
         return self.block_pages and self.pages_for(self.step_tokens) // self.block_pages + 2
+
+    @property
+    def mask_words(self) -> int:
+        return -(-self.vocab // 32)
 
     def pages_for(self, tokens: Any) -> Any:
         return -(-tokens // self.page_size)
@@ -116,6 +120,7 @@ class StepPlan:
     spilled_writes: tuple[np.ndarray, ...]  # each [ranks, SPILLED_WRITES, 3]
     histories: tuple[np.ndarray, ...]  # each [ranks, 1 + vocab]: a slot, and the token counts of its new request
     scored: tuple[np.ndarray, ...]  # each [ranks, SCORED_ROWS, 2]: a row, and the token that follows it
+    masks: np.ndarray | None  # [ranks, rows, vocab / 32]: the tokens that each may draw, if any is constrained
     imports: tuple[Move, ...]  # before the forward pass
     exports: tuple[Move, ...]  # after it
 

@@ -94,6 +94,9 @@ class Programs:
         slots, positions = rows.slots[: len(logits)], rows.positions[: len(logits)]
         return sampling.adjust(logits, _settings(tables, slots), drawn.history[slots], positions)
 
+    def mask(self, logits: jax.Array, masks: jax.Array) -> jax.Array:
+        return sampling.mask(logits, self._own(masks))
+
     def truncate(self, logits: jax.Array, tables: Tables, rows: Rows) -> jax.Array:
         return sampling.truncate(logits, _settings(tables, rows.slots[: len(logits)]))
 

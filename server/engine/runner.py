@@ -53,6 +53,8 @@ class Runner:
             logits = raw = run["logits", plan.rows](self._weights, last_hidden, rows)
             if plan.adjust:
                 logits = run["adjust", plan.rows](logits, self._tables, self._drawn, rows)
+            if plan.masks is not None:
+                logits = run["mask", plan.rows](logits, plan.masks)
             if plan.truncate:
                 logits = run["truncate", plan.rows](logits, self._tables, rows)
             self._drawn, tokens = run["draw", plan.rows](self._drawn, logits, self._tables, rows)

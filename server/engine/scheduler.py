@@ -45,6 +45,7 @@ class Scheduler:
         self._uncommitted: deque[_Step] = deque()
         self._pacer, self._committed = Pacer(limits.step_tokens), -math.inf
         self.totals = Stats()
+        self.unmasked: set[int] = set()  # the requests of the last commit whose next masks have yet to come
 
     def submit(self, *requests: Request) -> list[int]:
         """Gives each one's rank."""
@@ -54,6 +55,7 @@ class Scheduler:
             digests = list(last.digests) if last and is_same else []  # the choices of `n` are hashed once
             extend_digests(digests, request.scope, request.prompt, self.limits.page_size)
             last = self.sequences[request.id] = Sequence(request, list(request.prompt), self.clock(), digests)
+            last.mask = request.mask
             last.rank = self._placement.choose(last)
             self.ranks[last.rank].lane_of(last).waiting[last] = None
             ranks.append(last.rank)
@@ -63,6 +65,11 @@ class Scheduler:
         """Forgets a request, if it is still here. Steps already sent compute it in vain."""
         if sequence := self.sequences.pop(id, None):
             self.ranks[sequence.rank].release(sequence)
+
+    def set_mask(self, id: int, mask: bytes) -> None:
+        self.unmasked.discard(id)
+        if sequence := self.sequences.get(id):
+            sequence.mask = mask
 
     def expire(self) -> list[Output]:
         deadline, expired = self.clock() - self.queue_seconds, []
@@ -119,6 +126,7 @@ class Scheduler:
         for output in outputs:
             if output.finish:
                 self.end(output.id)
+        self.unmasked = {output.id for output in outputs if not output.finish and self.sequences[output.id].awaits_mask}
         return outputs
 
     def stats(self) -> Stats:

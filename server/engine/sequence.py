@@ -44,6 +44,7 @@ class Sequence:
     cached_tokens: int = 0  # when it was first admitted
     scored: int = 0  # prompt rows sent for scoring; a preemption does not reset it
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    mask: bytes | None = None  # for its next token
     incoming: Transfer | None = None  # until it ends, the request holds its slot but computes nothing
     outgoing: Transfer | None = None  # such a request draws no token
     awaited: "Sequence | None" = None  # which is fetching pages that this one can share
@@ -63,7 +64,12 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def awaits_mask(self) -> bool:
+        """It sits steps out meanwhile, so that a slow grammar holds up nobody else."""
+        return self.request.mask is not None and self.mask is None
+
+    @property
     def needs_more(self) -> bool:
         if self.outgoing:
             return self.computed < len(self.tokens)
-        return not self.incoming and self.generated + self.in_flight < self.request.max_tokens
+        return not self.incoming and not self.awaits_mask and self.generated + self.in_flight < self.request.max_tokens

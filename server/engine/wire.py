@@ -24,6 +24,11 @@ class Abort(msgspec.Struct, tag=True):
     ids: list[int]
 
 
+class Mask(msgspec.Struct, tag=True):
+    id: int
+    mask: bytes
+
+
 class Ping(msgspec.Struct, tag=True):
     """In a cluster, shows that the server has not frozen."""
 
@@ -61,7 +66,7 @@ class Report(msgspec.Struct, tag=True):
     stats: Stats
 
 
-Command = Start | Submit | Abort | Ping | Stop
+Command = Start | Submit | Abort | Mask | Ping | Stop
 Reply = Ready | Refused | Failed | Drain | Placed | Report
 commands = msgspec.msgpack.Decoder(Command)
 replies = msgspec.msgpack.Decoder(Reply)

@@ -32,6 +32,7 @@ class Work:
     stamps: list[tuple[int, int, int]] = field(default_factory=list)  # a slot, a place in its table, the stamp
     histories: list[np.ndarray] = field(default_factory=list)
     sampled: dict[int, Sequence] = field(default_factory=dict)  # by place in the batch
+    masks: dict[int, bytes] = field(default_factory=dict)  # by place among those
     scored: list[tuple[int, int, Sequence]] = field(default_factory=list)  # a row, the next token, their owner
     filled: dict[bytes, Page] = field(default_factory=dict)  # for the cache, once the step is complete
     imports: list[Block] = field(default_factory=list)
@@ -77,6 +78,8 @@ class Work:
         if end == sequence.target and not sequence.outgoing:
             self.sampled[len(self.slots)] = sequence
             sequence.in_flight += 1
+            if sequence.mask:
+                self.masks[len(self.sampled) - 1], sequence.mask = sequence.mask, None
         self.sequences.append(sequence)
         self.query_starts.append(len(self.tokens))
         self.context_lengths.append(end)

@@ -26,6 +26,7 @@ from .follower import CAUSE_SECONDS
 from .hosts import Hosts, give_up
 from .startup import start_core
 
+MASK_SECONDS = 0.002  # that planning waits for masks; the device has a step to run meanwhile
 Task = wire.Command | Callable[[], None]
 
 
@@ -108,6 +109,11 @@ def _serve(core: Core, hosts: Hosts, link: Link, follow_step: Callable[[], None]
         commands = link.take(0 if core.is_busy and not core.is_stalled else 0.2)
         for command in commands:
             _apply(command, core, hosts, link)
+        deadline = time.monotonic() + MASK_SECONDS
+        while core.scheduler.unmasked and (seconds := deadline - time.monotonic()) > 0:
+            for command in link.take(seconds):
+                _apply(command, core, hosts, link)
+        core.scheduler.unmasked.clear()
         if hosts.is_drain_wanted():
             link.send(wire.Drain())
         outputs = core.step()
@@ -125,6 +131,8 @@ def _apply(command: Task, core: Core, hosts: Hosts, link: Link) -> None:
         case wire.Abort(ids):
             for id in ids:
                 core.scheduler.end(id)
+        case wire.Mask(id, mask):
+            core.scheduler.set_mask(id, mask)
         case wire.Stop():
             core.finish()
             hosts.dismiss()

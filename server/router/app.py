@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..api.access import with_ids
 from ..api.errors import ApiError, json_response
 from ..api.gate import Gate, Keys
 from .metrics import Metrics
@@ -20,7 +21,7 @@ def create_app(proxy: Proxy, keys: Keys) -> ASGIApp:
         handler = _choose(proxy, scope) if scope["type"] == "http" else Router()  # for lifespans and WebSockets
         await handler(scope, receive, send)
 
-    return Gate(app, keys)
+    return with_ids(Gate(app, keys))
 
 
 def _choose(proxy: Proxy, scope: Scope) -> ASGIApp:

@@ -11,7 +11,6 @@ from ..api import offer
 from ..api.errors import ApiError
 from .affinity import affinity_of
 from .downstream import Client, CutOff, serving
-from .events import error_event
 from .placement import choose
 from .pool import Pool
 from .replica import Outcome, Replica
@@ -96,7 +95,7 @@ class Proxy:
             if begun and not begun.is_events:
                 raise CutOff from error
             if begun:
-                await client.write(error_event(scope["path"], self._error("its replica was lost")))
+                await client.write(self._error("its replica was lost").event(scope["path"]))
         finally:
             replica.outcomes[outcome] += 1
         return outcome, None

@@ -128,6 +128,16 @@ def test_clients_see_one_ordinary_server(pools, tiny_model):
     )
 
 
+def test_a_schema_and_another_dialect_work_across_the_split(pools):
+    format = {"format": {"type": "json_schema", "schema": {"enum": ["red", "blue"]}}}
+    fields = {"messages": [{"role": "user", "content": "paint " * 30}], "max_tokens": 20, "output_config": format}
+    with rising(pools.decode, MOVED, 192):
+        assert pools.router.post("/v1/messages", json=fields).json()["content"][0]["text"].strip() in (
+            '"red"',
+            '"blue"',
+        )
+
+
 def test_s22_cancels_free_both_sides(pools):
     def ask(index):
         if index % 10:

@@ -24,7 +24,7 @@ class ScriptedEngine:
     """Gives every request `script`, `step` tokens at a time. A Finish in the script ends it so; None holds it."""
 
     def __init__(self):
-        self.pause = 0.001
+        self.pause, self.masks = 0.001, []
         self.script, self.step, self.requests, self.playing = [], 1, [], {}
 
     def submit(self, requests):
@@ -34,6 +34,9 @@ class ScriptedEngine:
     def abort(self, ids):
         for id in ids:
             self.playing.pop(id, None)
+
+    def set_mask(self, id, mask):
+        self.masks.append(mask)
 
     async def report(self):
         while True:
@@ -57,7 +60,16 @@ class ScriptedEngine:
 
 @contextlib.contextmanager
 def scripted_server(
-    folder, names=("tiny",), keys=(), max_waiting=8, vocab=259, queue="off", lease=30, script=(), pause=0.001
+    folder,
+    names=("tiny",),
+    keys=(),
+    max_waiting=8,
+    vocab=259,
+    context=100_000,
+    queue="off",
+    lease=30,
+    script=(),
+    pause=0.001,
 ):
     """A client of the server, with its `engine` and `service`."""
     engine, service, closed = ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
@@ -67,7 +79,7 @@ def scripted_server(
 
     async def deliver():
         with contextlib.suppress(EngineDied):
-            await service.serve(Loaded(engine, Prompter(folder), Capacity(vocab, 100_000, 2, 16, 64)))
+            await service.serve(Loaded(engine, Prompter(folder), Capacity(vocab, context, 2, 16, 64)))
 
     async def run():
         delivering, config = asyncio.create_task(deliver()), http_config(listener)

@@ -92,8 +92,8 @@ def random_tensors(config):
     return {name: tensor.astype(dtype) for name, tensor in tensors.items()}
 
 
-def write_tokenizer(folder):
-    """A token for each byte, numbered by its value, and the special tokens."""
+def write_tokenizer(folder, added=(), template=TEMPLATE):
+    """A token for each byte, numbered by its value, the special tokens, and others, of which <|these|> are special."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     vocab = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
@@ -101,13 +101,14 @@ def write_tokenizer(folder):
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     tokenizer = {
         "version": "1.0",
-        "added_tokens": [{"id": id, "content": text} | flags for text, id in SPECIAL_TOKENS.items()],
+        "added_tokens": [{"id": id, "content": text} | flags for text, id in SPECIAL_TOKENS.items()]
+        + [flags | {"id": id, "content": text, "special": "|" in text} for id, text in enumerate(added, START + 1)],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|end|>"}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "<|end|>"}))
 
 
 def write_model(folder, family="granitemoe", **changes):

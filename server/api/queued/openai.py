@@ -17,12 +17,13 @@ from starlette.routing import Route
 from ...chat.errors import InvalidRequest
 from ...chat.fields import parse_fields
 from ...queue import batches, files
-from ..dialect import Json, read_object
+from ..dialect import read_object
 from ..errors import json_response
+from ..reply import Json
 from .desk import Desk
 from .jsonl import read_items
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
 PURPOSES = ["batch", "batch_output"]
 
 
@@ -172,5 +173,5 @@ def _batch(batch: Row) -> Json:
         "error_file_id": files.output_id(batch.id, False) if batch.finished and batch.failed else None,
         **{f"{name}_at": time and int(time) for name, time in times.items()},
         "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
-        "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}},
+        "usage": usage,
     }

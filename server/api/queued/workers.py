@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from ...chat.errors import InvalidRequest
 from ...queue import batches
-from ..dialect import Json
 from ..errors import ApiError, json_response
+from ..reply import Json
 from .desk import Desk, check_count, new_item
 
 ENDPOINT = "/ai/run"

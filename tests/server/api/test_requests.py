@@ -31,7 +31,7 @@ BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"content": "x"}]}, "messages[0].role"),
     ({"messages": [{"role": "robot"}]}, "messages[0].role"),
-    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
     (user(5), "messages[0].content"),
     (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]"),
     ({"temperature": -1}, "temperature"),
@@ -56,9 +56,10 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
     ({"model": 3}, "model"),
-    ({"tools": [{"type": "function"}]}, "tools"),
+    ({"tools": [{"type": "function"}]}, "tools[0]"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),  # this template knows none
     ({"tool_choice": "required"}, "tool_choice"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"response_format": {"type": "yaml"}}, "response_format"),
 ]
 BAD_COMPLETIONS = [
     *(({"prompt": prompt}, "prompt") for prompt in (None, "", [], [[]], [259], [-1], [1, "a"], [True], [[1.5]], {})),

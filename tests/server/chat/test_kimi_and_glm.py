@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
+from ascua.server.chat.conversation import Conversation
 from ascua.server.chat.fields import parse_fields
-from ascua.server.chat.prompts import Conversation, Prompter
+from ascua.server.chat.prompts import Prompter
 from ascua.server.engine.messages import Capacity
 from support.published import DATA, needs_data
 

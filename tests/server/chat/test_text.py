@@ -4,9 +4,10 @@ import random
 import pytest
 
 from ascua.checkpoints.folder import find_model
+from ascua.server.chat.conversation import Conversation
 from ascua.server.chat.errors import InvalidRequest
 from ascua.server.chat.fields import parse_fields
-from ascua.server.chat.prompts import Conversation, Prompter
+from ascua.server.chat.prompts import Prompter
 from ascua.server.chat.text import Detokenizer, StopStrings
 from ascua.server.chat.tokenizer import load_tokenizer
 from ascua.server.engine.messages import Capacity
@@ -107,4 +108,4 @@ def test_stop_strings_cut_the_text_wherever_it_is_split():
             if has_stopped:
                 break
         before, found, _ = "".join(pieces).partition(stop)
-        assert (shown + stops.held, has_stopped) == (before, bool(found))
+        assert (shown + stops.held, bool(has_stopped)) == (before, bool(found))

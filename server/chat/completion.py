@@ -1,0 +1,75 @@
+"""A reply, or a piece of one, as every dialect gets it."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..engine.messages import Logprob
+from .syntax.base import Part
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str | None  # None in a piece that goes on with the last one's call
+    arguments: str  # JSON, unless the reply was cut short or the model erred
+
+
+@dataclass
+class Completion:
+    """Choices are numbered through the prompts, `n` to each."""
+
+    index: int
+    parts: list[Part] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the prompt's second token on
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    cached_tokens: int = 0  # of the prompt
+    stop: str | None = None  # the stop string that ended it
+
+    @property
+    def text(self) -> str:
+        return "".join(text for kind, text in self.parts if kind == "text")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(text for kind, text in self.parts if kind == "reasoning")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        calls = []
+        for kind, text in merge(self.parts):
+            if kind == "call":
+                calls.append(ToolCall(text, ""))
+            elif kind == "arguments":
+                last = calls.pop() if calls else ToolCall(None, "")
+                calls.append(ToolCall(last.name, last.arguments + text))
+        return calls
+
+
+def merge(parts: list[Part]) -> list[Part]:
+    merged = []
+    for kind, group in itertools.groupby(parts, lambda part: part.kind):
+        own = list(group)
+        merged += own if kind == "call" else [Part(own[0].kind, "".join(part.text for part in own))]
+    return merged
+
+
+def join(pieces: list[Completion]) -> list[Completion]:
+    """One piece for each choice that has any, in the order of choices."""
+    joined = []
+    for index, group in itertools.groupby(sorted(pieces, key=lambda piece: piece.index), lambda piece: piece.index):
+        own = list(group)
+        joined.append(
+            Completion(
+                index,
+                merge([part for piece in own for part in piece.parts]),
+                [token for piece in own for token in piece.token_ids],
+                [logprob for piece in own for logprob in piece.logprobs],
+                own[0].prompt_logprobs,
+                own[-1].finish_reason,
+                own[0].cached_tokens,
+                own[-1].stop,
+            )
+        )
+    return joined

@@ -1,0 +1,1 @@
+"""How each family writes tool calls: in a prompt, in a reply, and as a grammar."""

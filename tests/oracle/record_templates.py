@@ -1,0 +1,23 @@
+"""Stores hashes of the text that transformers renders from the publishers' templates, which are not ours to ship.
+
+PYTHONPATH=tests python tests/oracle/record_templates.py TEMPLATES_FOLDER      # needs transformers, but no torch
+"""
+
+import hashlib
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from support.conversations import DECLARED, LENGTHS, SWITCHES, TOOLS, messages
+
+hashes = {}
+for path in sorted(Path(sys.argv[1]).glob("[GK]*.jinja")):
+    form = path.stem.partition("-")[0]
+    for length, (switch, (_, variables)) in itertools.product(LENGTHS, SWITCHES.items()):
+        given = {"add_generation_prompt": True, "tools_ts_str": DECLARED} | variables
+        (text,), _ = render_jinja_template([messages(form)[:length]], TOOLS, chat_template=path.read_text(), **given)
+        hashes[f"{path.stem} {length} {switch}"] = hashlib.sha256(text.encode()).hexdigest()[:12]
+Path(__file__).with_name("templates.json").write_text(json.dumps(hashes) + "\n")
