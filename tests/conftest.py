@@ -3,6 +3,7 @@ import os
 # Before JAX is imported, here and in every server that a test starts.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
+import jax
 import pytest
 
 from support import tiny
@@ -13,6 +14,14 @@ from support.postgresql import running_postgresql
 def own_queue(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
     os.environ.pop("ASCUA_QUEUE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Compiling is most of a small model's time. Trained ones, and all that is compiled for Hopper, are optimised."""
+    is_quick = not item.get_closest_marker("optimised")
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
+    jax.config.update("jax_disable_most_optimizations", is_quick)
 
 
 @pytest.fixture(scope="session")

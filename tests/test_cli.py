@@ -37,6 +37,7 @@ def test_other_servers_spellings():
     assert Options(kv_dtype=read.kv_dtype, dtype="bfloat16") == Options(kv_dtype="fp8", dtype="bf16")
 
 
+@pytest.mark.optimised
 def test_chat_remembers_until_cleared():
     flags = [*SMALL, "--temperature", "0", "--max-tokens", "12", "--system", "Be brief."]
     lines = ["My name is Ascua.", "What is my name?", "/clear", "What is my name?", "word " * 2000]

@@ -9,11 +9,10 @@ from .errors import InvalidRequest
 
 
 def parse_fields[T](fields: dict[str, Any], structure: type[T]) -> T:
-    """Null reads as absent, and unknown fields are ignored."""
+    """Null reads as absent, 5.0 as 5 (which is how a data frame writes it), and unknown fields are ignored."""
+    given = {key: int(value) if _is_whole(value) else value for key, value in fields.items() if value is not None}
     try:
-        return msgspec.convert(
-            {key: value for key, value in fields.items() if value is not None}, structure, str_keys=True
-        )
+        return msgspec.convert(given, structure, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at ")
         path = re.search(r"`\$\.?(.*)`", place)
@@ -21,3 +20,7 @@ def parse_fields[T](fields: dict[str, Any], structure: type[T]) -> T:
         param = ".".join(match[1] for match in (path, missing) if match).removesuffix("[...]")
         reason = "it is required" if missing else problem[0].lower() + problem[1:]
         raise InvalidRequest(f"Invalid {param or 'request'}: {reason}.", param or None) from error
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53

@@ -9,6 +9,7 @@ from ascua.server.engine.options import Options
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.optimised,
     pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra"),
 ]
 CASES = {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ascua.kernels.samples import random_weights
-from support.backends import NAMES, backend
+from support.backends import NAMES, backend, grid
 
 FORMATS = ["plain", "fp8", "int4"]
 CASES = {  # rows, group sizes, N, K
@@ -46,9 +46,7 @@ def errors(name, case, format, dtype, out_dtype):
     return np.linalg.norm(np.asarray(got[: sum(sizes)], np.float64) - want, axis=1) / np.linalg.norm(want, axis=1)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "case", "format"), list(grid(CASES, FORMATS)))
 def test_bfloat16_rows(name, case, format):
     out_dtype = jnp.float32 if "dense" in case else jnp.bfloat16
     assert np.all(errors(name, case, format, jnp.bfloat16, out_dtype) < 0.01)

@@ -19,6 +19,7 @@ from ascua.kernels.weights import Weights
 
 MISSING = offline.missing_packages()
 pytestmark = [
+    pytest.mark.optimised,
     pytest.mark.skipif(bool(MISSING), reason=f"compiling for Hopper needs {' and '.join(MISSING)}"),
 ]
 

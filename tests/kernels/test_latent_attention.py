@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.samples import random_choice, random_latent_attention
-from support.backends import NAMES, backend
+from support.backends import NAMES, backend, grid
 from support.pools import context_places, pool_rows
 
 KIMI, SHARD = LatentHeads(64, 512, 64, 0.07), LatentHeads(8, 512, 64, 0.07)
@@ -45,10 +45,7 @@ def errors(name, kind, case, kv_dtype, dtype):
     return np.linalg.norm(np.asarray(got[: len(want)], np.float64) - want, axis=-1) / np.linalg.norm(want, axis=-1)
 
 
-@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("kind", ["dense", "sparse"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "kind", "case", "kv_dtype"), list(grid(["dense", "sparse"], CASES, KV_DTYPES)))
 def test_bfloat16_queries(name, kind, case, kv_dtype):
     assert np.all(errors(name, kind, case, KV_DTYPES[kv_dtype], jnp.bfloat16) < 0.015)
 

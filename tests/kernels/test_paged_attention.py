@@ -8,7 +8,7 @@ import pytest
 from ascua.kernels.paged_attention import Heads
 from ascua.kernels.pages import Pages
 from ascua.kernels.samples import random_attention
-from support.backends import NAMES, backend
+from support.backends import NAMES, backend, grid
 
 GRANITE, SMOLLM, GLM = Heads(4, 2, 64, 0.125), Heads(3, 1, 64, 0.125), Heads(12, 1, 128, 128**-0.5)
 CASES = {  # heads, (new tokens, context length) of each sequence
@@ -46,9 +46,7 @@ def errors(name, case, kv_dtype, dtype):
     return np.linalg.norm(np.asarray(got[: len(want)], np.float64) - want, axis=-1) / np.linalg.norm(want, axis=-1)
 
 
-@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "case", "kv_dtype"), list(grid(CASES, KV_DTYPES)))
 def test_bfloat16_queries(name, case, kv_dtype):
     assert np.all(errors(name, case, KV_DTYPES[kv_dtype], jnp.bfloat16) < 0.01)
 

@@ -128,6 +128,7 @@ def glm_arguments(tokens, kv_dtype, dtype=jnp.bfloat16):
     return Batch(*indices, tokens), Shape((tokens, 32, 128), dtype), Shape((tokens, 32), "f"), pages, Shape((), "i")
 
 
+@pytest.mark.optimised
 @pytest.mark.exhaustive  # CI compiles the whole of GLM-5.2
 @pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the CUDA packages")
 @pytest.mark.parametrize(("tokens", "kv_dtype"), [(1, jnp.bfloat16), (64, jnp.float8_e4m3fn), (8192, jnp.bfloat16)])

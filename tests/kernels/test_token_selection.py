@@ -7,7 +7,7 @@ import pytest
 
 from ascua.kernels.samples import random_selection
 from ascua.kernels.token_selection import IndexHeads
-from support.backends import NAMES, backend
+from support.backends import NAMES, backend, grid
 from support.pools import context_places, pool_rows
 
 GLM, SMALL = IndexHeads(32, 128, 2048), IndexHeads(32, 128, 64)
@@ -38,9 +38,7 @@ def check_choice(name, case, kv_dtype, dtype):
         assert scores[is_chosen].min() >= scores[~is_chosen].max(initial=-np.inf) - 1e-5 * np.abs(scores).max()
 
 
-@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "case", "kv_dtype"), list(grid(CASES, KV_DTYPES)))
 def test_the_best_tokens_are_chosen(name, case, kv_dtype):
     check_choice(name, case, KV_DTYPES[kv_dtype], jnp.bfloat16)
 

@@ -36,7 +36,10 @@ def run_step(folder, config, kernels, context, **options):
     return np.asarray(hidden[:4], np.float32)
 
 
-@pytest.mark.parametrize(("name", "weights"), [("kimi", "int4"), ("glm-5.2", "fp8")])
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("name", "weights"), [("kimi", "int4"), pytest.param("glm-5.2", "fp8", marks=pytest.mark.exhaustive)]
+)
 def test_a_layer_at_its_true_width_agrees_with_the_reference(tmp_path, name, weights):
     config = WIDE[name] | {"first_k_dense_replace": 0, "n_routed_experts": 3, "num_experts_per_tok": 2}
     options = {"layers": 1, "weights": weights, "dense_weights": "fp8", "dtype": "float32"}
@@ -45,6 +48,7 @@ def test_a_layer_at_its_true_width_agrees_with_the_reference(tmp_path, name, wei
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_sparse_layer_runs_through_the_pallas_kernels(tmp_path):
     backends = hopper.kernels(interpret=True), reference.kernels()
     got, want = (run_step(tmp_path, releases.GLM_5, kernels, 200, layers=1) for kernels in backends)

@@ -8,6 +8,7 @@ from support import releases, tiny
 from support.oracle import assert_cached_runs_match, assert_matches, recorded, stats
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["granite", "smollm"])
 def test_trained_model(name):
     oracle = recorded(name)
@@ -54,9 +55,13 @@ def test_pallas_kernels_generate_what_the_reference_does(tiny_model):
         assert np.mean(np.abs(gaps)) < 0.05
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("granite", {"weights": "int4", "kv_dtype": "fp8"}), ("smollm", {"weights": "fp8", "dense_weights": "fp8"})],
+    [
+        pytest.param("granite", {"weights": "int4", "kv_dtype": "fp8"}, marks=pytest.mark.exhaustive),
+        ("smollm", {"weights": "fp8", "dense_weights": "fp8"}),
+    ],
 )
 def test_a_quantised_model_keeps_its_perplexity_and_its_sense(name, options):
     oracle = recorded(name)

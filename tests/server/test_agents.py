@@ -9,7 +9,7 @@ import pytest
 from support.live import serving
 from support.oracle import recorded
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 MODEL = recorded("granite")["model"]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

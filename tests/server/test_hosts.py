@@ -140,6 +140,7 @@ def test_hosts_that_differ_refuse_to_start(tiny_model, tmp_path, theirs, message
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_trained_granite_answers_from_two_hosts(tmp_path):
     name = recorded("granite")["model"]
     fetch_weights(name, folder := find_model(name))

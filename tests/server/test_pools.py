@@ -237,7 +237,7 @@ def test_a_router_uses_no_pool_in_the_wrong_role(pools):
         assert router.get("/ready").status_code == 503
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("changes", "variables", "kind", "reason"),
     [

@@ -16,6 +16,8 @@ import pytest
 from support.live import COMMAND, SMALL, serving, wait_for
 from support.oracle import recorded
 
+pytestmark = pytest.mark.optimised
+
 NAME, KEY = "@cf/huggingface/smollm2", "secret"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 FRANCE = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}

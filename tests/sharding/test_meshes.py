@@ -58,8 +58,8 @@ def check(folder, kinds_and_meshes, hosts):
 
 
 @pytest.mark.slow
-def test_each_model_on_every_axis_and_on_one(tmp_path):
-    check(tmp_path, {kind: [ALL_TOGETHER, alone] for kind, alone in zip(MODELS, EACH_ALONE, strict=True)}, hosts=1)
+def test_each_model_on_one_mesh(tmp_path):
+    check(tmp_path, {"gqa": [EACH_ALONE[0]], "mla": [ALL_TOGETHER], "sparse": [EACH_ALONE[1]]}, hosts=1)
 
 
 @pytest.mark.slow

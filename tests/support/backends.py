@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import itertools
+
+import pytest
 
 NAMES = ["reference", "cpu", "hopper"]
 
@@ -10,3 +13,10 @@ NAMES = ["reference", "cpu", "hopper"]
 def backend(name):
     module = importlib.import_module(f"ascua.kernels.{name}")
     return module.kernels(interpret=True) if name == "hopper" else module.kernels()
+
+
+def grid(*axes):
+    """Every backend on every case. The interpreter takes seconds for each, so by default it gets a checkerboard."""
+    for name, *picks in itertools.product(NAMES, *(list(enumerate(axis)) for axis in axes)):
+        is_left_out = name == "hopper" and sum(index for index, _ in picks) % 2
+        yield pytest.param(name, *(value for _, value in picks), marks=[pytest.mark.exhaustive] * is_left_out)

@@ -9,6 +9,8 @@ from ascua.kernels import cpu, hopper, offline, reference
 from ascua.server.engine import memory
 from support.shapes import GRANITE, WIDE, describe, forward_step, limits_of
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.parametrize("config", [GRANITE, WIDE["kimi"], WIDE["glm-5.2"]], ids=["granite", "kimi", "glm-5.2"])
 def test_fp8_pages_hold_1_9_times_the_tokens(tmp_path, config):

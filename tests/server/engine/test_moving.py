@@ -44,6 +44,7 @@ def test_converting_is_writing_in_the_other_precision(source, target):
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), pages.converted(target), want)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8"])
 def test_moving_a_block_copies_no_pool(tmp_path, kv_dtype):
     _, decoder = describe(tmp_path, GRANITE, reference.kernels(), kv_dtype=kv_dtype)

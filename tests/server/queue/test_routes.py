@@ -110,7 +110,7 @@ def test_s30_bad_items_fail_alone_and_the_id_outlives_a_restart(start):
 
 
 def test_a_file_as_people_save_it_reads_like_a_clean_one(start):
-    lines = [line("é\u2028"), line("b")]
+    lines = [line("é\u2028"), line("b", max_tokens=5.0)]
     clean, messy = "\n".join(lines) + "\n", "\r\n" + "\r\n \r\n".join(lines)
     joined = "".join(f"\ufeff{each}\n" for each in lines)
     with start() as server:
