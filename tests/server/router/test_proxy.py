@@ -54,7 +54,7 @@ def test_a_request_arrives_unchanged(pair):
     assert raw(router, target, session, b"Authorization: Bearer k", *hops, method=b"DELETE").startswith(b"HTTP/1.1 200")
     (seen,) = home.seen
     assert (seen.method, seen.target) == ("DELETE", target.decode())
-    assert seen.headers.keys() - {"content-length"} == {"host", "authorization", "x-session-affinity"}
+    assert seen.headers.keys() - {"content-length"} == {"host", "authorization", "x-session-affinity", "x-request-id"}
     assert (seen.headers["host"], seen.headers["authorization"]) == ("front", "Bearer k")
 
     body = random.Random(0).randbytes(3 * 2**20)
@@ -238,9 +238,9 @@ def test_a_frozen_replica_loses_its_requests_but_a_slow_one_does_not(pair, monke
     home.act = lambda exchange: (released.wait(), exchange.whole())
     monkeypatch.setattr(replica, "FROZEN_SECONDS", 0.01)
 
-    async def probe_only_home(self, http, probe=replica.Replica.probe):
+    async def probe_only_home(self, http, headers, probe=replica.Replica.probe):
         if self.address == address(home):  # on a busy machine, the other might miss a short deadline too
-            await probe(self, http)
+            await probe(self, http, headers)
 
     monkeypatch.setattr(replica.Replica, "probe", probe_only_home)
     with ThreadPoolExecutor() as threads:
