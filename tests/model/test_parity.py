@@ -29,6 +29,7 @@ def test_random_model(family, kernels, tmp_path):
     assert_matches(engine, recorded(f"tiny-{family}")["runs"])
 
 
+@pytest.mark.optimised  # a sparse model's choice among near ties follows the last bits
 @pytest.mark.parametrize("name", releases.RELEASES)
 def test_kimi_and_glm_as_published(name, tmp_path):
     folder = releases.write_release(tmp_path, name)
