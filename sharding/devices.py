@@ -15,6 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .split import EVERY_AXIS
 
+# The pool fills memory on purpose. XLA would take that for pressure, and repeat work and collectives to save a little.
+GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+
 
 class Devices:
     def __init__(self, devices: Sequence[Any], dp: int = 1) -> None:
@@ -58,7 +61,9 @@ class Devices:
             function = jax.shard_map(
                 function, mesh=self._mesh, in_specs=specs, out_specs=self.each.spec, check_vma=False
             )
-        return jax.jit(function, in_shardings=shardings, out_shardings=self.each, donate_argnums=tuple(range(donated)))
+        options = None if self.all[0].platform == "cpu" else GPU_OPTIONS
+        arguments = {"in_shardings": shardings, "out_shardings": self.each, "donate_argnums": tuple(range(donated))}
+        return jax.jit(function, compiler_options=options, **arguments)
 
     def _join(self, arrays: Sequence[jax.Array]) -> jax.Array:
         shape = len(self.all) * len(arrays[0]), *arrays[0].shape[1:]

@@ -10,7 +10,7 @@ from typing import Literal
 Kind = Literal["full", "gap", "alone", "trial", "shared"]
 
 QUIET_SECONDS = 30.0
-GAP_SHARE = 0.2  # of the time to a live request's first token, which may wait for one such step
+GAP_SHARE = 0.15  # of the time to a live request's first token, which may wait for one such step
 MOST_SLOWDOWN = 1.1  # of a shared step
 CYCLE = 32  # steps, of which the first is alone and the second a trial
 BUSY_SECONDS = 2.0  # the span of the averages

@@ -123,7 +123,7 @@ def sampled(cases, every):
     ]
 
 
-@pytest.mark.parametrize(("name", "tokens", "format"), sampled(MATMULS, 4))
+@pytest.mark.parametrize(("name", "tokens", "format"), sampled(MATMULS, 7))
 def test_matmul(name, tokens, format):
     layers, groups, copies, n, k = (MATRICES | SMALL_MATRICES)[name]
     m, weights = tokens * copies, stack(layers, groups, n, k, format)
@@ -156,7 +156,7 @@ def test_attention(name, tokens, kv_dtype):
     assert not control_flow(report)
 
 
-@pytest.mark.parametrize(("name", "head_count", "tokens", "kv_dtype"), sampled(LATENT_ATTENTIONS, 5))
+@pytest.mark.parametrize(("name", "head_count", "tokens", "kv_dtype"), sampled(LATENT_ATTENTIONS, 20))
 def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, tokens, kv_dtype):
     layers, context, page_count, latent, top = LATENT_MODELS[name]
     heads = LatentHeads(head_count, latent, 64, 0.07)

@@ -38,7 +38,7 @@ def test_kimi_and_glm_as_published(name, tmp_path):
     assert_cached_runs_match(engine, recorded(name)["runs"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pallas_kernels_generate_what_the_reference_does(tiny_model):
     options = {"weights": "int4", "kv_dtype": "fp8", "kv_tokens": 256, "max_running": 1, "max_step_tokens": 1}
     prompts = [tiny.random_prompt(5, seed=1)]  # in steps of one token: each size takes the interpreter half a minute

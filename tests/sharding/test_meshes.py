@@ -62,12 +62,6 @@ def test_each_model_on_one_mesh(tmp_path):
     check(tmp_path, {"gqa": [EACH_ALONE[0]], "mla": [ALL_TOGETHER], "sparse": [EACH_ALONE[1]]}, hosts=1)
 
 
-@pytest.mark.slow
-def test_two_hosts(tmp_path):
-    folder = write(tmp_path, "sparse")
-    assert_same(*logprobs_of([(folder, INT4 | ALL_TOGETHER)], devices=8, hosts=2), *logprobs_of([(folder, INT4)]))
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize("kind", MODELS)

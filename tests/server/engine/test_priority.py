@@ -62,7 +62,7 @@ def test_between_live_requests_steps_are_short_and_later_they_are_full():
     core.scheduler.submit(request(100, 1), *(request(1900, 1, is_queued=True) for _ in range(3)))
     while now[0] < QUIET_SECONDS:
         core.step()
-    assert 17 <= min(steps[-50:]) <= max(steps[1:]) <= 20  # hundredths of a second; the live request took one
+    assert 12 <= min(steps[-50:]) <= max(steps[1:]) <= 15  # hundredths of a second; the live request took one
     stats = core.scheduler.stats()
     assert stats.busy > 0.9 and stats.live_busy < 0.1
     drain(core)
