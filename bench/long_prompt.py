@@ -28,7 +28,7 @@ def main() -> None:
                 try:
                     post(f"{server.url}/v1/chat/completions", chat)
                 except urllib.error.HTTPError as error:
-                    assert b"at least" not in error.read(), "it was refused without being tokenised"
+                    assert b"has at least" not in error.read(), "it was refused before it was tokenised"
                 seconds.append(time.monotonic() - started)
             gaps = 1000 * np.diff(stream.result().times)
             print(f"{name}: between tokens {np.median(gaps):.0f} ms, longest {gaps.max():.0f}")
