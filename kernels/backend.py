@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .cache_write import CacheWrite
+from .delta_rule import DeltaRule
 from .grouped_matmul import GroupedMatmul
 from .latent_attention import LatentAttention
 from .paged_attention import PagedAttention
@@ -29,3 +30,4 @@ class Kernels:
     prefill_attention: PrefillAttention = take_none
     sparse_attention: SparseAttention
     token_selection: TokenSelection
+    delta_rule: DeltaRule

@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .backend import Kernels
 from .cache_write.hopper import cache_write
+from .delta_rule.reference import delta_rule
 from .grouped_matmul.hopper import grouped_matmul
 from .grouped_matmul.hopper_weights import arrange
 from .latent_attention.hopper import latent_attention
@@ -45,6 +46,7 @@ def kernels(interpret: bool = False) -> Kernels:
         prefill_attention=partial(prefill_attention, **options),
         sparse_attention=_jitting(partial(sparse_attention, **options)),
         token_selection=_jitting(partial(token_selection, **options)),
+        delta_rule=delta_rule,
     )
 
 

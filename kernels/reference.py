@@ -4,6 +4,7 @@ from functools import partial
 
 from .backend import Kernels
 from .cache_write.reference import cache_write
+from .delta_rule.reference import delta_rule
 from .grouped_matmul import unfused
 from .grouped_matmul.reference import arrange, grouped_matmul
 from .latent_attention.reference import latent_attention
@@ -27,4 +28,5 @@ def kernels() -> Kernels:
         latent_attention=latent_attention,
         sparse_attention=sparse_attention,
         token_selection=token_selection,
+        delta_rule=delta_rule,
     )
