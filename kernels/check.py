@@ -16,6 +16,7 @@ from .attended import Attended
 from .backend import Kernels
 from .batch import Batch
 from .grouped_matmul import Groups
+from .grouped_matmul.activation import SWIGLU, Activation
 from .latent_attention import LatentHeads
 from .paged_attention import Heads
 from .prefill_attention import ExpandedHeads
@@ -62,7 +63,7 @@ def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
 def _matmul_error(needs: Needs, kernels: Kernels) -> float:
     rng, errors = np.random.default_rng(0), []
 
-    def compare(weights: Any, rows: jax.Array, groups: Any, real: int, gated: bool = False) -> None:
+    def compare(weights: Any, rows: jax.Array, groups: Any, real: int, gated: Activation | None = None) -> None:
         def multiply(each: Kernels, rows: jax.Array, weights: Any, groups: Any) -> jax.Array:
             return each.grouped_matmul(
                 rows, each.arrange(weights), jnp.int32(1), groups, needs.activations, gated=gated
@@ -78,7 +79,7 @@ def _matmul_error(needs: Needs, kernels: Kernels) -> float:
         compare(weights, rows, jnp.asarray([1, 0, 2]), 3)
         for sizes in [[150, 0, 70]] + [[700, 0, 400]] * (storage == "fp8"):  # then a kernel may round rows
             groups = Groups(jnp.asarray(sizes), jnp.asarray(rng.integers(len(rows), size=sum(sizes))))
-            compare(weights, rows, groups, sum(sizes), gated=True)
+            compare(weights, rows, groups, sum(sizes), gated=SWIGLU)
     by_head = samples.rows_exact_in_fp8(rng, 3 * 8, 192).reshape(8, 3, 192)
     compare(samples.random_weights(rng, (2, 3, 128, 128), "plain"), by_head, jnp.asarray([5]), 5)
     return float(np.max(errors))

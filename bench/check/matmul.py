@@ -12,6 +12,7 @@ from ...kernels import samples
 from ...kernels.backend import Kernels
 from ...kernels.check import row_error
 from ...kernels.grouped_matmul import Groups
+from ...kernels.grouped_matmul.activation import SWIGLU
 from ...kernels.grouped_matmul.hopper_plan import Tiles, choose_tiles, resident_clusters
 from ...kernels.grouped_matmul.hopper_visits import list_visits, tile_rows
 from ...kernels.mosaic import WGMMA_ROWS
@@ -76,7 +77,9 @@ class Matmul(Problem):
     def bind(self, kernels: Kernels, sample: Sample, **tuning: Any) -> Call:
         def multiply(inputs: Sample, weights: Weights, layer: jax.Array) -> jax.Array:
             rows, groups, _ = inputs
-            return kernels.grouped_matmul(rows, weights, layer, groups, jnp.bfloat16, gated=self.gated, **tuning)
+            return kernels.grouped_matmul(
+                rows, weights, layer, groups, jnp.bfloat16, gated=SWIGLU if self.gated else None, **tuning
+            )
 
         return multiply
 

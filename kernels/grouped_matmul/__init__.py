@@ -6,6 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from ..weights import Weights
+from .activation import Activation
 
 
 class Groups(NamedTuple):
@@ -23,7 +24,7 @@ class GroupedMatmul(Protocol):
         groups: Groups | jax.Array,
         out_dtype: DTypeLike,
         *,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> jax.Array:
         """[M, K] rows times weights[layer, g].T gives [M, N], summed in float32. `groups` may be their sizes alone.
 
@@ -34,6 +35,6 @@ class GroupedMatmul(Protocol):
         With plain weights, rows of [T, G, K or more] give [T, G, N]: each token has a row in every group, of which
         the first K columns count. Then `groups` is [1], the number of tokens that are not padding.
 
-        If `gated`, the result is half as wide: the SiLU of the first half of the outputs, times the second.
+        If `gated`, the result is half as wide: that activation of the two halves of the outputs.
         """
         ...

@@ -16,6 +16,7 @@ from .. import mosaic
 from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
 from ..weights import Format, Weights
 from . import Groups, unfused
+from .activation import Activation
 from .hopper_consumer import WIDE_ROWS, Consumer
 from .hopper_fp8 import quantise_rows
 from .hopper_gather import GATHERED_COLUMNS, GATHERED_ROWS
@@ -37,7 +38,7 @@ def grouped_matmul(
     groups: Groups | jax.Array,
     out_dtype: DTypeLike,
     *,
-    gated: bool = False,
+    gated: Activation | None = None,
     interpret: Interpret = None,
     sms: int = mosaic.SMS,
     tiles: Tiles | None = None,
@@ -53,7 +54,7 @@ def grouped_matmul(
     _check(form, rows, weights)
     sizes, sources, visits = groups if isinstance(groups, Groups) else Groups(groups)
     m = len(rows if sources is None else sources)
-    tiles = tiles or choose_tiles(m, k, weights, sms, gated=gated, by_head=by_head)
+    tiles = tiles or choose_tiles(m, k, weights, sms, gated=bool(gated), by_head=by_head)
     if by_head or count == 1:
         visits = DenseVisits(sizes)
     elif visits is None or tiles.rows != tile_rows(m, count):

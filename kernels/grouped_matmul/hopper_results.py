@@ -50,6 +50,10 @@ class Results:
     parts: Ref  # [blocks, buffers, consumers, 64, rows], or None
     buffers: Buffers
 
+    @property
+    def has_parts(self) -> jax.Array | bool:
+        return self.work.form.gated is not None or self.work.splits > 1
+
     def hand_in(self, item: Item, sums: jax.Array) -> None:
         """This consumer's [64 outputs, rows]. Every consumer of every block that shares the item must then `finish`."""
         consumer = mosaic.warpgroup_index()
@@ -58,10 +62,10 @@ class Results:
             target = self.parts.at[self.work.block, lax.rem(item.turn, BUFFERS), consumer, :, : sums.shape[1]]
             mosaic.store(target, sums, conflict_free=False)
 
-        _choose(self.work.form.gated or self.work.splits > 1, leave_part, lambda: self.store(item, consumer, 0, sums))
+        _choose(self.has_parts, leave_part, lambda: self.store(item, consumer, 0, sums))
 
     def finish(self, item: Item) -> None:
-        _choose(self.work.form.gated or self.work.splits > 1, lambda: self.add_parts(item), lambda: None)
+        _choose(self.has_parts, lambda: self.add_parts(item), lambda: None)
 
     def add_parts(self, item: Item) -> None:
         """The item's patches are dealt to all its consumers."""
@@ -89,7 +93,7 @@ class Results:
             rows = mosaic.aligned(down * height, height, height)
             sums = total(strip, rows)
             if work.form.gated:
-                sums = sums * lax.logistic(sums) * total(strip + across, rows)
+                sums = work.form.gated(sums, total(strip + across, rows))
             self.store(item, strip, rows.start, sums)
 
     def meet_block(self) -> None:

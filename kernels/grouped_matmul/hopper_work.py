@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 
 from .. import mosaic
 from ..mosaic import Index
+from .activation import Activation
 from .hopper_plan import Tiles
 from .hopper_visits import DenseVisits, Visit, Visits
 
@@ -22,7 +23,7 @@ class Form(NamedTuple):
     groups: int
     n: int
     k: int
-    gated: bool
+    gated: Activation | None
     head_width: int  # by head, the columns of each in a token's row; otherwise 0
 
     @property

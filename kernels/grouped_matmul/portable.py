@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from ..products import product
 from ..weights import Weights
 from . import Groups
-from .unfused import swiglu
+from .activation import Activation
 
 FUSED_ROWS = 4  # of a visit
 FUSED_PER_GROUP = 4  # visits, which by estimate cost as much as expanding the group's matrix
@@ -38,7 +38,7 @@ def grouped_matmul(
     groups: Groups | jax.Array,
     out_dtype: DTypeLike,
     *,
-    gated: bool = False,
+    gated: Activation | None = None,
 ) -> jax.Array:
     sizes, sources, _ = groups if isinstance(groups, Groups) else Groups(groups)
     if rows.ndim == 3:
@@ -48,7 +48,7 @@ def grouped_matmul(
         out = _dense(rows if sources is None else rows[sources], weights, layer)
     else:
         out = _grouped(rows, weights, layer, sizes, jnp.arange(len(rows)) if sources is None else sources, out_dtype)
-    return swiglu(out.astype(out_dtype)) if gated else out.astype(out_dtype)
+    return gated.of_halves(out.astype(out_dtype)) if gated else out.astype(out_dtype)
 
 
 def plan_visits(sizes: jax.Array, m: int, height: int, multiple: int = 1) -> Visits:

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from ..weights import Weights
 from . import Groups
+from .activation import Activation
 
 
 def grouped_matmul(
@@ -18,7 +19,7 @@ def grouped_matmul(
     groups: Groups | jax.Array,
     out_dtype: DTypeLike,
     *,
-    gated: bool = False,
+    gated: Activation | None = None,
 ) -> jax.Array:
     sizes, sources, _ = groups if isinstance(groups, Groups) else Groups(groups)
     if rows.ndim == 3:
@@ -28,9 +29,4 @@ def grouped_matmul(
         out = out.reshape(count, tokens, -1).swapaxes(0, 1)
     else:
         out = multiply(rows if sources is None else rows[sources], weights, layer, sizes, out_dtype)
-    return swiglu(out) if gated else out
-
-
-def swiglu(outputs: jax.Array) -> jax.Array:
-    gate, up = jnp.split(outputs.astype(jnp.float32), 2, axis=-1)
-    return (jax.nn.silu(gate) * up).astype(outputs.dtype)
+    return gated.of_halves(out) if gated else out

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from ...kernels.backend import Kernels
 from ...kernels.grouped_matmul import Groups
-from ...kernels.grouped_matmul.unfused import swiglu
+from ...kernels.grouped_matmul.activation import SWIGLU, Activation
 from ...kernels.norm import RowNorm
 from ...kernels.portable import for_storage
 from ...kernels.weights import COLUMNS_PER_SCALE, Storage, Weights
@@ -114,11 +114,18 @@ class Linear(nnx.Module):
         """Multiplies the start of each head of [T, heads, inputs or more] by its own matrix."""
         return self(rows if self.inputs == self.shape[3] else rows[..., : self.inputs], layer, count, kernels)
 
-    def gated(self, rows: jax.Array, layer: jax.Array, groups: Groups | jax.Array, kernels: Kernels) -> jax.Array:
-        """The SiLU of the first half of the outputs, times the second."""
+    def gated(
+        self,
+        rows: jax.Array,
+        layer: jax.Array,
+        groups: Groups | jax.Array,
+        kernels: Kernels,
+        activation: Activation = SWIGLU,
+    ) -> jax.Array:
+        """The first half of the outputs is the gate, and the second is up."""
         if self.outputs != self.shape[2] or self.bias is not None:
-            return swiglu(self(rows, layer, groups, kernels))
-        return self._multiply(rows, layer, groups, kernels, rows.dtype, gated=True)
+            return activation.of_halves(self(rows, layer, groups, kernels))
+        return self._multiply(rows, layer, groups, kernels, rows.dtype, activation)
 
     def _multiply(
         self,
@@ -127,7 +134,7 @@ class Linear(nnx.Module):
         groups: Groups | jax.Array,
         kernels: Kernels,
         dtype: DTypeLike,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> jax.Array:
         multiply = for_storage(kernels, self.storage).grouped_matmul
         return multiply(widen(rows, self.shape[3]), self.weights.get_value(), layer, groups, dtype, gated=gated)

@@ -9,6 +9,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from ascua.kernels import hopper, offline
 from ascua.kernels.grouped_matmul import Groups
+from ascua.kernels.grouped_matmul.activation import SWIGLU
 from ascua.kernels.grouped_matmul.hopper_consumer import WIDE_ROWS
 from ascua.kernels.grouped_matmul.hopper_plan import choose_tiles
 from ascua.kernels.grouped_matmul.hopper_results import BUFFERS
@@ -60,7 +61,9 @@ def test_matmul(name, tokens, format):
     m, weights = tokens * copies, stack(layers, groups, n, k, format)
     gated = "gate" in name  # and then the kernel gathers its rows, as in a model
     multiply = functools.partial(
-        KERNELS.grouped_matmul, out_dtype=jnp.float32 if "head" in name else jnp.bfloat16, gated=gated
+        KERNELS.grouped_matmul,
+        out_dtype=jnp.float32 if "head" in name else jnp.bfloat16,
+        gated=SWIGLU if gated else None,
     )
     rows, sizes = Shape((tokens if gated else m, k), jnp.bfloat16), integers(groups)
     report = offline.compile_for(multiply, rows, weights, integers(), Groups(sizes, integers(m)) if gated else sizes)

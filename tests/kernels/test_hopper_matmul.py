@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ascua.kernels import hopper, reference
 from ascua.kernels.grouped_matmul import Groups
+from ascua.kernels.grouped_matmul.activation import SWIGLU
 from ascua.kernels.grouped_matmul.hopper_plan import Tiles, choose_tiles, resident_clusters
 from ascua.kernels.grouped_matmul.hopper_results import Results
 from ascua.kernels.grouped_matmul.hopper_visits import list_visits
@@ -29,7 +30,7 @@ def assert_close(got, want, rows):
 
 
 def multiply(format, sizes, n, k, tiles, form=""):
-    rng, m, gated = np.random.default_rng(0), sum(sizes) + 2, "gated" in form
+    rng, m, gated = np.random.default_rng(0), sum(sizes) + 2, SWIGLU if "gated" in form else None
     weights, groups = random_weights(rng, (2, len(sizes), n, k), format), Groups(jnp.asarray(sizes))
     rows = jnp.asarray(rng.normal(size=(m, k)), jnp.bfloat16).at[sum(sizes) :].set(jnp.nan)
     if "gathered" in form:  # a padding row's source may be anything

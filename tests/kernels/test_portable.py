@@ -10,6 +10,7 @@ import pytest
 from ascua.kernels import check, portable, reference, samples, turns
 from ascua.kernels.grouped_matmul import Groups
 from ascua.kernels.grouped_matmul import portable as matmul
+from ascua.kernels.grouped_matmul.activation import SWIGLU
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.paged_attention import Heads
 from ascua.kernels.paged_attention import portable as attention
@@ -32,7 +33,7 @@ def both(run, *inputs):
 
 
 def multiply_gated(kernels, rows, weights, groups):
-    return kernels.grouped_matmul(rows, weights, LAYER, groups, jnp.float32, gated=True)
+    return kernels.grouped_matmul(rows, weights, LAYER, groups, jnp.float32, gated=SWIGLU)
 
 
 def test_every_branch_of_the_matmul(monkeypatch):
