@@ -15,18 +15,25 @@ PAGE_SIZE = 64  # tokens; one wgmma tile of keys
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pages:
-    """A row of [..., dim] for each token and layer. Unused positions hold what the last owner left, NaN included."""
+    """A row of [..., dim] for each token and layer. Unused positions hold what the last owner left, NaN included.
 
-    values: jax.Array  # [layers, pages, ..., PAGE_SIZE, dim]; uint8 holds e4m3 bits
-    # FP8 only: [layers, pages, ..., PAGE_SIZE]. In float32 they would cost 64-wide heads a 17th of the pool.
+    Where tokens share a row, as with pooled index keys, a page has fewer than PAGE_SIZE rows.
+    """
+
+    values: jax.Array  # [layers, pages, ..., page_rows, dim]; uint8 holds e4m3 bits
+    # FP8 only: [layers, pages, ..., page_rows]. In float32 they would cost 64-wide heads a 17th of the pool.
     scales: jax.Array | None
 
     @classmethod
-    def empty(cls, layers: int, pages: int, row: tuple[int, ...], dtype: DTypeLike) -> Self:
-        shape, dim = (layers, pages, *row[:-1], PAGE_SIZE), row[-1]
+    def empty(cls, layers: int, pages: int, row: tuple[int, ...], dtype: DTypeLike, page_rows: int = PAGE_SIZE) -> Self:
+        shape, dim = (layers, pages, *row[:-1], page_rows), row[-1]
         if dtype == jnp.float8_e4m3fn:
             return cls(jnp.zeros((*shape, dim), jnp.uint8), jnp.zeros(shape, jnp.bfloat16))
         return cls(jnp.zeros((*shape, dim), dtype), None)
+
+    @property
+    def page_rows(self) -> int:
+        return self.values.shape[-2]
 
     def write(
         self,
@@ -57,12 +64,12 @@ class Pages:
         return Pages(self._read().astype(dtype), None)
 
     def read(self, layer: jax.Array | int, pages: jax.Array) -> jax.Array:
-        """Whole pages in float32: [len(pages), ..., PAGE_SIZE, dim]."""
+        """Whole pages in float32: [len(pages), ..., page_rows, dim]."""
         return self._read(layer, pages)
 
     def read_rows(self, layer: jax.Array | int, places: jax.Array) -> jax.Array:
-        """Rows of [dim] in float32, from places (page * PAGE_SIZE + offset) in any shape."""
-        return self._read(layer, *jnp.divmod(places, PAGE_SIZE))
+        """Rows of [dim] in float32, from places (page * page_rows + offset) in any shape."""
+        return self._read(layer, *jnp.divmod(places, self.page_rows))
 
     def _read(self, *where: jax.Array | int) -> jax.Array:
         if self.scales is None:

@@ -121,7 +121,8 @@ def random_selection(
     batch, used = random_batch(rng, sequences, padding)
     queries = random_rows(rng, batch, (heads.queries, heads.dim), dtype)
     weights = random_rows(rng, batch, (heads.queries,), jnp.float32)
-    return batch, queries, weights, _random_pages(rng, used, (heads.dim,), kv_dtype)
+    is_complete = used[:, heads.pool - 1 :: heads.pool]
+    return batch, queries, weights, _random_pages(rng, is_complete, (heads.dim,), kv_dtype)
 
 
 def random_write(
@@ -173,11 +174,11 @@ def random_rows(rng: np.random.Generator, batch: Batch, row: tuple[int, ...], dt
 
 
 def pages_on_device(used: jax.Array, row: tuple[int, ...], dtype: DTypeLike) -> Pages:
-    """One layer, for pools too large to make on the host. It is NaN where `used` [pages, PAGE_SIZE] is false."""
-    shape, (first, second) = (1, len(used), *row[:-1], PAGE_SIZE), jax.random.split(jax.random.key(row[-1]))
+    """One layer, for pools too large to make on the host. It is NaN where `used` [pages, their rows] is false."""
+    shape, (first, second) = (1, len(used), *row[:-1], used.shape[1]), jax.random.split(jax.random.key(row[-1]))
     # With larger keys, rounding FP8 to bfloat16 alone would move the worst of many thousand rows by nearly 2%.
     sizes = jax.random.uniform(first, shape, minval=0.5, maxval=1)
-    sizes = jnp.where(used.reshape(len(used), *[1] * len(row[:-1]), PAGE_SIZE), sizes, jnp.nan)
+    sizes = jnp.where(used.reshape(len(used), *[1] * len(row[:-1]), -1), sizes, jnp.nan)
     return Pages(jax.random.normal(second, (*shape, row[-1])) * sizes[..., None], None).converted(dtype)
 
 
@@ -188,8 +189,9 @@ def _random_pages(rng: np.random.Generator, used: np.ndarray, row: tuple[int, ..
 
     @jax.jit
     def write(rows: jax.Array) -> Pages:
-        page, offset = jnp.divmod(jnp.arange(used.size), PAGE_SIZE)
-        return Pages.empty(2, len(used), row, dtype).write(0, page, offset, rows * jnp.nan).write(1, page, offset, rows)
+        page, offset = jnp.divmod(jnp.arange(used.size), used.shape[1])
+        pages = Pages.empty(2, len(used), row, dtype, used.shape[1])
+        return pages.write(0, page, offset, rows * jnp.nan).write(1, page, offset, rows)
 
     return write(rows)
 

@@ -25,7 +25,7 @@ class Part:
 
 class CacheWrite(Protocol):
     def __call__(self, rows: jax.Array, parts: Sequence[Part], layer: jax.Array, places: jax.Array) -> list[Pages]:
-        """Each part's pages, with token t of `rows` [tokens, columns] at places[t]: page * PAGE_SIZE + offset.
+        """Each part's pages, with token t of `rows` [tokens, columns] at places[t]: page * page_rows + offset.
 
         A token whose place is past the pool is dropped. No others share a place.
         """

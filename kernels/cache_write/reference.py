@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ..pages import PAGE_SIZE, Pages
+from ..pages import Pages
 from . import Part
 
 
@@ -15,6 +15,6 @@ def cache_write(rows: jax.Array, parts: Sequence[Part], layer: jax.Array, places
         own = part.norm(own) if part.norm else own
         own = part.rotation(own[:, None])[:, 0] if part.rotation else own
         own = jnp.pad(own, ((0, 0), (0, part.pages.values.shape[-1] - part.width)))
-        return part.pages.write(layer, *jnp.divmod(places, PAGE_SIZE), own)
+        return part.pages.write(layer, *jnp.divmod(places, part.pages.page_rows), own)
 
     return [write(part) for part in parts]

@@ -25,16 +25,18 @@ class Pages {
 
  public:
   int64_t count, dim;
-  int64_t blocks;  // of kPage rows, in each page
+  int64_t blocks, rows;  // in each page, and in each block
 
-  explicit Pages(Operands& operands) : values_(operands.next()), scales_(operands.next()) {
+  // If `pooled`, several tokens may share a row.
+  explicit Pages(Operands& operands, bool pooled = false) : values_(operands.next()), scales_(operands.next()) {
     const int64_t layer = operands.next_scalar<ffi::S32>();
-    const auto shape = values_.dimensions();  // [layers, pages, ..., kPage, dim]
-    require(shape.size() >= 4 && shape[shape.size() - 2] == kPage, "the pages have the wrong shape");
+    const auto shape = values_.dimensions();  // [layers, pages, ..., rows, dim]
+    rows = shape.size() >= 4 ? shape[shape.size() - 2] : 0;
+    require(rows == kPage || (pooled && rows && kPage % rows == 0), "the pages have the wrong shape");
     require(within(layer, shape[0]), "the layer is out of range");
     count = shape[1], dim = shape.back(), blocks = 1;
     for (size_t axis = 2; axis < shape.size() - 2; ++axis) blocks *= shape[axis];
-    first_row_ = layer * count * blocks * kPage;
+    first_row_ = layer * count * blocks * rows;
     require(dim % 16 == 0, "cached rows must be a multiple of 16 wide");
     const bool is_fp8 = values_.element_type() == ffi::U8 && scales_.element_type() == ffi::BF16 &&
                         scales_.element_count() * dim == values_.element_count();

@@ -93,36 +93,43 @@ inline void select(ffi::ThreadPool& threads, Operands operands) {
   const auto out = operands.next_result();
   const auto in = operands.next();
   const auto weights = operands.next<ffi::BufferR2<ffi::F32>>();
-  const Pages pages(operands);
+  const Pages pages(operands, /*pooled=*/true);
   const int64_t tokens = in.dimensions()[0], heads = in.dimensions()[1], dim = in.dimensions()[2];
   const int64_t top = out.dimensions()[1];
   require(is_float(in), "queries must be bfloat16 or float32");
   require(pages.dim == dim && pages.blocks == 1, "the pages must match the queries");
   require(weights.dimensions()[0] == tokens && weights.dimensions()[1] == heads, "the weights must match the queries");
 
-  // A row that sees no more than `top` tokens takes them all, unscored.
+  // From here on, a position counts keys. A key is visible once its pool of tokens is complete.
+  const int page_rows = pages.rows, pool = kPage / page_rows;
+  const auto place = [&](const Sequence& sequence, int position) {
+    return int64_t(sequence.table[position / page_rows]) * page_rows + position % page_rows;
+  };
+  const auto visible = [&](const Sequence& sequence, int row) {
+    return int(sequence.length - sequence.rows + row + 1) / pool;
+  };
+
+  // A row that sees no more than `top` keys takes them all, unscored.
   std::vector<Sequence> sequences = read_batch(operands, tokens, pages);
   for (Sequence& sequence : sequences) {
-    for (; sequence.rows && sequence.length - sequence.rows < top; ++sequence.first_row, --sequence.rows) {
+    for (; sequence.rows && visible(sequence, 0) <= top; ++sequence.first_row, --sequence.rows) {
       int32_t* places = out.typed_data<int32_t>() + sequence.first_row * top;
-      for (int position = 0; position <= sequence.length - sequence.rows; ++position) {
-        places[position] = place_in_pages(sequence.table, position);
-      }
+      for (int position = 0; position < visible(sequence, 0); ++position) places[position] = place(sequence, position);
     }
   }
 
-  const auto scan = [&](const Span& span, int begin, int end) {
+  const auto scan = [&](const Span& span, int first_token, int end_token) {
+    const int begin = first_token / pool, end = end_token / pool;
     std::vector<Scorer> scorers;
     for (int row = 0; row < span.count; ++row) scorers.emplace_back(in, weights.typed_data(), span.row(row));
     Shortlists best{std::vector(span.count, Shortlist(top))};
     FloatArray keys(kPage * dim);
     for (int position = begin; position < end; position += kPage) {
       const int count = std::min(kPage, end - position);
-      for (int token = 0; token < count; ++token) {
-        pages.expand(place_in_pages(span.sequence.table, position + token), keys.from(token * dim));
-      }
+      for (int key = 0; key < count; ++key) pages.expand(place(span.sequence, position + key), keys.from(key * dim));
       for (int row = 0; row < span.count; ++row) {
-        scorers[row].score(keys.from(0), position, std::min(count, span.position(row) + 1 - position), best.rows[row]);
+        const int seen = std::min(count, visible(span.sequence, span.first + row) - position);
+        scorers[row].score(keys.from(0), position, seen, best.rows[row]);
       }
     }
     return best;
@@ -130,7 +137,7 @@ inline void select(ffi::ThreadPool& threads, Operands operands) {
   const auto finish = [&](const Span& span, Shortlists& best) {
     for (int row = 0; row < span.count; ++row) {
       int32_t* places = out.typed_data<int32_t>() + span.row(row) * top;
-      for (const int position : best.rows[row].positions()) *places++ = place_in_pages(span.sequence.table, position);
+      for (const int position : best.rows[row].positions()) *places++ = place(span.sequence, position);
     }
   };
   scan_contexts(threads, cut_into_spans(sequences, 1, kSpanRows), scan, finish);

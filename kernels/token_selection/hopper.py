@@ -19,7 +19,7 @@ from .. import mosaic
 from ..batch import Batch
 from ..mosaic import Interpret, Ref
 from ..pages import PAGE_SIZE, Pages
-from . import IndexHeads, Select
+from . import IndexHeads, Select, reference
 from .hopper_best import MOST_TOP, NEW_SEGMENTS, WARPS, Selector, Tokens, load, segment_shape
 from .hopper_merge import merge
 from .hopper_schedule import HEIGHTS, TILE_ROWS, Schedule, Tiles, height_index, make_schedule, piece_slot
@@ -35,6 +35,8 @@ def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = N
         raise NotImplementedError(
             f"Hopper selection keeps a multiple of {PAGE_SIZE} up to {MOST_TOP}, not {heads.top}."
         )
+    if heads.pool > 1:
+        return reference.token_selection(batch, heads)
     blocks = sms * BLOCKS_PER_SM
     schedule = make_schedule(batch, heads.top, blocks)
 

@@ -9,20 +9,22 @@ from ..paged_attention.portable import Cached
 from ..pages import PAGE_SIZE, Pages
 from ..products import product
 from ..turns import Items, plan_walk
-from . import IndexHeads, Select
+from . import IndexHeads, Select, unpooling
 
 TALL_ROWS = 64  # of a tile
 MOST_ITEMS = 64  # of a turn
 
-Best = tuple[jax.Array, jax.Array]  # scores, negated, and positions: [tokens, top], best first
+Best = tuple[jax.Array, jax.Array]  # scores, negated, and keys' indices: [tokens, top_keys], best first
 
 
 def token_selection(batch: Batch, heads: IndexHeads) -> Select:
-    top, block = heads.top, heads.top + -heads.top % PAGE_SIZE
+    top, pool, page_rows, block = heads.top_keys, heads.pool, heads.page_rows, heads.top + -heads.top % PAGE_SIZE
     walk, slots = plan_walk(batch, block, TALL_ROWS, MOST_ITEMS), batch.slots[batch.sequence_of_rows()]
 
     def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> jax.Array:
         def add(items: Items, best: Best) -> Best:
+            # A key is visible when its pool's last token is.
+            items = items._replace(keys=items.keys[:, ::pool] // pool, visible=items.visible[..., pool - 1 :: pool])
             keys = Cached.gather(pages, (layer, items.pages), items.visible[:, -1], queries.dtype)
             products = product("iqhd,ikd->iqhk", queries[items.rows], keys.values[:, 0])
             scores = jnp.sum(jax.nn.relu(products) * weights[items.rows][..., None], axis=2) * keys.scales
@@ -30,9 +32,9 @@ def token_selection(batch: Batch, heads: IndexHeads) -> Select:
 
         start = jnp.full((batch.tokens, top), jnp.inf, jnp.float32), jnp.zeros((batch.tokens, top), jnp.int32)
         _, chosen = walk(add, start)
-        return batch.page_table[slots[:, None], chosen // PAGE_SIZE] * PAGE_SIZE + chosen % PAGE_SIZE
+        return batch.page_table[slots[:, None], chosen // page_rows] * page_rows + chosen % page_rows
 
-    return select
+    return unpooling(select, batch, heads)
 
 
 def _keep_best(items: Items, costs: jax.Array, best: Best) -> Best:
