@@ -176,7 +176,7 @@ def _selection_error(needs: Needs, kernels: Kernels) -> float:
 
     for sequences in ([(1, 3 * heads.top)], [(1, 5), (40, heads.top + 20), (3, 2 * heads.top)]):
         batch, *inputs = samples.random_selection(rng, sequences, heads, needs.kv, needs.activations)
-        errors.append(choice_error(*_both(select, kernels, batch, *inputs), batch))
+        errors.append(choice_error(*_both(select, kernels, batch, *inputs), batch, heads))
     return float(np.max(errors))
 
 
@@ -215,7 +215,7 @@ def written_error(got: np.ndarray, want: np.ndarray, kv: DTypeLike) -> float:
     return float(np.max([errors.mean(), errors.max() / (3 if kv == jnp.float8_e4m3fn else 1)]))
 
 
-def choice_error(got: np.ndarray, want: np.ndarray, batch: Batch) -> float:
+def choice_error(got: np.ndarray, want: np.ndarray, batch: Batch, heads: IndexHeads) -> float:
     """The largest share of a row's tokens that the reference did not choose."""
-    rows = zip(got, want, np.minimum(np.asarray(batch.positions()) + 1, want.shape[1]), strict=True)
+    rows = zip(got, want, np.asarray(heads.counts(batch.positions())), strict=True)
     return float(max(1 - np.isin(right[:count], chosen[:count]).mean() for chosen, right, count in rows if count))

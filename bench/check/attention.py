@@ -171,4 +171,4 @@ class TokenSelection(Paging):
         return lambda inputs, pages, layer: select(inputs.queries, inputs.more[0], pages, layer)
 
     def error(self, sample: Sample, got: np.ndarray, want: np.ndarray) -> float:
-        return choice_error(got, want, sample.batch)
+        return choice_error(got, want, sample.batch, self.heads)

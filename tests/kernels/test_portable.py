@@ -88,13 +88,14 @@ def test_nan_in_one_sequence_stays_there():
     assert np.isnan(attend(queries.at[1].set(jnp.nan), pages)[:3]).any(axis=(1, 2)).tolist() == [False, True, False]
 
 
-def test_selection_in_many_turns(monkeypatch):
-    heads = IndexHeads(32, 32, 48)
+@pytest.mark.parametrize("pool", [1, 4])
+def test_selection_in_many_turns(monkeypatch, pool):
+    heads = IndexHeads(32, 32, 48, pool)
     monkeypatch.setattr(selection, "TALL_ROWS", 8)
     monkeypatch.setattr(selection, "MOST_ITEMS", 4)
     inputs = samples.random_selection(np.random.default_rng(0), RAGGED, heads, jnp.bfloat16)
     got, want = both(lambda kernels, batch, *rest: kernels.token_selection(batch, heads)(*rest, LAYER), *inputs)
-    assert check.choice_error(got, want, inputs[0]) == 0
+    assert check.choice_error(got, want, inputs[0], heads) == 0
 
 
 def test_sparse_attention_in_several_tiles():
