@@ -24,6 +24,7 @@ class Request:
 
     id: int
     prompt: Sequence[int]  # best an array("i"), which is quick to copy, and which the collector need not walk
+    output: tuple[int, ...] = ()  # the start of its reply, drawn elsewhere. It counts in the next two
     max_tokens: int
     min_tokens: int = 0
     stop_tokens: tuple[int, ...] = ()

@@ -77,7 +77,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         request = self.request
-        self.length, self.longest = len(request.prompt), len(request.prompt) + request.max_tokens
+        self.output.extend(request.output)
+        self.length, self.longest = len(request.prompt) + len(self.output), len(request.prompt) + request.max_tokens
         is_adjusted = bool(request.is_penalised or request.logit_bias or request.min_tokens)
         top_k, nucleus = (
             request.temperature > 0 and bool(on) for on in (request.top_k, request.top_p < 1 or request.min_p)

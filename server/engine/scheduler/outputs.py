@@ -69,7 +69,7 @@ class OutputReader:
 
     def _append(self, sequence: Sequence, kept: list[int], ranked: Ranked | None, row: int) -> list[Output]:
         """The device has cut them at a stop token and at the length."""
-        request, is_first = sequence.request, not sequence.output
+        request, is_first = sequence.request, len(sequence.output) == len(sequence.request.output)
         sequence.output.extend(kept)
         sequence.length += len(kept)
         self.totals.generated_tokens += len(kept)

@@ -79,7 +79,7 @@ class Scheduler:
             self.ranks[sequence.rank].enqueue(sequence)
             ranks.append(sequence.rank)
             if request.grammar:
-                self.mask_queries.append(MaskQuery(request.id, request.grammar, [], []))
+                self.mask_queries.append(MaskQuery(request.id, request.grammar, [*request.output], []))
         return ranks
 
     def end(self, id: int) -> None:
@@ -178,7 +178,7 @@ class Scheduler:
     def count_prompt(self, sequence: Sequence) -> None:
         if not sequence.request.is_queued:
             self._pacer.record_first_token(self.clock() - sequence.arrived)
-        self.totals.prompt_tokens += len(sequence.request.prompt)
+        self.totals.prompt_tokens += len(sequence.request.prompt) + len(sequence.request.output)
         self.totals.cached_tokens += sequence.cached_tokens
 
     def _end_finished(self, outputs: list[Output]) -> list[Output]:
