@@ -54,7 +54,7 @@ def count(model: str, gpu: str, gpus: int, mesh: str | None, tokens: int, kv_tok
     module = Module(report.program.as_text() or "")
     experts = [each for each in linears(decoder) if each.shape[1] > 1 and each.source.role == "experts"]
     stacks = [each.weights.get_value() for each in linears(decoder) if each.shape[0] > 1]
-    kept = [each for each in jax.tree.leaves([stacks, decoder.cache.shapes(limits.pages)]) if size_of(each) >= LARGE]
+    kept = [each for each in jax.tree.leaves([stacks, decoder.cache.share(limits.pages)]) if size_of(each) >= LARGE]
     counts = {
         "mesh": str(chosen.mesh),
         "bits_per_expert_weight": 8 * sum(map(own_size, experts)) / sum(math.prod(each.shape) for each in experts),

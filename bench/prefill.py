@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..kernels.batch import Batch
+from ..kernels.deal import Deal
 from ..kernels.mosaic import SMS, WGMMA_ROWS
 from ..kernels.paged_attention.hopper_schedule import list_tiles
 from ..kernels.pages import PAGE_SIZE
@@ -85,7 +86,7 @@ def _walk(batch: Batch, heads: ExpandedHeads) -> tuple[jax.Array, ...]:
     if not (prefill := prefill_attention(batch, heads)):
         return jnp.int32(0), jnp.int32(0), absorbed_pages(batch), batch.query_starts[-1]
     sizes = Sizes.of(batch, heads, SMS, WINDOW_BYTES)
-    plan, _ = make_plan(batch, prefill.rest.context_lengths != batch.context_lengths, sizes)
+    plan, _ = make_plan(batch, prefill.rest.context_lengths != batch.context_lengths, sizes, Deal())
 
     def pages_of_round(start: jax.Array) -> tuple[jax.Array, jax.Array]:
         items = jnp.arange(sizes.tiles * sizes.heads * sizes.parts)

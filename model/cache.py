@@ -1,6 +1,6 @@
 """What a model keeps for each token. The pool, the planner and transfers all take their shapes from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ class Part(NamedTuple):
 
     layers: int
     row: tuple[int, ...]  # on one device
+    ways: int = 1  # devices to which its pages are dealt
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,29 @@ class CacheSpec:
             shard = kv_heads(shape, layout)
             copies = layout.mesh.tp // query_heads(config, layout).split.ways * shard.copies
             return CacheSpec({"kv": Part(layers, heads.cached_row)}, dtype, shard, copies, draft)
-        parts = {"latent": Part(layers, (heads.latent,)), "rotary": Part(layers, (heads.rotary,))}
-        if indexer := index_heads(config):
+        ways = heads.ways
+        parts = {"latent": Part(layers, (heads.latent,), ways), "rotary": Part(layers, (heads.rotary,), ways)}
+        if indexer := index_heads(config):  # whole on every device, so that one of them can make a row's whole choice
             parts["index_keys"] = Part(sum(kind.has_indexer for kind in config.layers), (indexer.dim,))
-        return CacheSpec(parts, dtype, None, layout.mesh.tp, draft)
+        return CacheSpec(parts, dtype, None, layout.mesh.tp // ways, draft)
 
     def empty(self, pages: int) -> Pool:
-        made = {name: Pages.empty(layers, pages, row, self.dtype) for name, (layers, row) in self.parts.items()}
+        """One device's share of a pool."""
+        made = {
+            name: Pages.empty(layers, pages // ways, row, self.dtype)
+            for name, (layers, row, ways) in self.parts.items()
+        }
         kv = made.get("kv") or LatentPages(made["latent"], made["rotary"])
         return Pool(kv, made.get("index_keys"), self.draft and self.draft.empty(pages))
 
-    def shapes(self, pages: int) -> Pool:
+    def share(self, pages: int) -> Pool:
+        """The same, as shapes."""
         return jax.eval_shape(lambda: self.empty(pages))
+
+    def shapes(self, pages: int) -> Pool:
+        """Of a block outside the pool, which has all of its pages."""
+        return self._undealt().share(pages)
+
+    def _undealt(self) -> "CacheSpec":
+        parts = {name: part._replace(ways=1) for name, part in self.parts.items()}
+        return replace(self, parts=parts, draft=self.draft and self.draft._undealt())

@@ -14,12 +14,12 @@ from ..kernels.backend import Kernels
 from ..kernels.batch import Batch
 from ..sharding.layout import Layout
 from .cache import CacheSpec
-from .config import Config
+from .config import Config, GroupedQuery
 from .drafts.eagle import Eagle
 from .drafts.mtp import Mtp
 from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
-from .step import ForwardBatch, Memory, Pool, Position, begin_step
+from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step
 
 LONGEST_PERIOD = 8  # layers
 
@@ -35,7 +35,7 @@ class Drafted(NamedTuple):
     """A draft head's layer, at some rows."""
 
     residual: jax.Array
-    chosen: jax.Array | None  # as in Memory
+    chosen: Choice | None
 
 
 class Decoder(nnx.Module):
@@ -52,6 +52,8 @@ class Decoder(nnx.Module):
         self.layout = layout = layout or Layout()
         if layout.mesh.ep > 1 and not any(kind.has_experts for kind in config.layers):
             raise ValueError(f"ep is {layout.mesh.ep}, but the model has no experts")
+        if layout.mesh.cp > 1 and isinstance(config.attention, GroupedQuery):
+            raise ValueError(f"cp is {layout.mesh.cp}, but only latent attention (MLA) splits its pages by position")
         keys = list(zip(config.layers, formats or config.layers, strict=True))
         distinct = list(dict.fromkeys(keys))
         self.order = tuple(map(distinct.index, keys))  # each layer's stack
@@ -88,7 +90,7 @@ class Decoder(nnx.Module):
         )
         embeddings = self._embed(tokens) * config.embedding_scale
         carry = Carry(
-            embeddings, _memory(config, pool._replace(draft=None), len(tokens)), jnp.zeros(len(order), jnp.int32)
+            embeddings, self._memory(config, pool._replace(draft=None), len(tokens)), jnp.zeros(len(order), jnp.int32)
         )
         inputs = {0: carry.residual}  # by layer
         for start, end in itertools.pairwise(sorted({0, *taps, len(order)})):
@@ -119,7 +121,7 @@ class Decoder(nnx.Module):
         """
         head = self.config.head
         assert head and self.drafter and pool.draft
-        chooser, memory = None, _memory(head.config, pool.draft, len(states))
+        chooser, memory = None, self._memory(head.config, pool.draft, len(states))
         if first and head.shares_choice:
             chooser, memory = first[0], Memory(pool.draft, first[1].chosen)
         step = begin_step(head.config, self.layout, batch, pool.draft, kernels, may_write, chooser)
@@ -133,6 +135,10 @@ class Decoder(nnx.Module):
         if isinstance(self.drafter, Eagle) and self.drafter.head:
             return self.drafter.spread(_project(self.drafter.head, hidden, count, kernels)), states
         return self.logits(hidden, count, kernels), states
+
+    def _memory(self, config: Config, pool: Pool, tokens: int) -> Memory:
+        counts = jnp.zeros(tokens, jnp.int32) if self.layout.mesh.cp > 1 else None
+        return Memory(pool, config.indexer and Choice(jnp.zeros((tokens, config.indexer.top), jnp.int32), counts))
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         vocab = self.embedding.source.parts[0][1][0]
@@ -156,10 +162,6 @@ class Decoder(nnx.Module):
             carry = jax.lax.fori_loop(0, times, functools.partial(self._run, body, done, step), carry)
             done = [count + times * body.count(stack) for stack, count in enumerate(done)]
         return carry
-
-
-def _memory(config: Config, pool: Pool, tokens: int) -> Memory:
-    return Memory(pool, config.indexer and jnp.zeros((tokens, config.indexer.top), jnp.int32))
 
 
 def _project(head: Linear, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:

@@ -1,7 +1,7 @@
 """What the layers of one forward pass share, and what they hand on. T is the padded token count."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -15,9 +15,10 @@ from ..kernels.paged_attention import Heads
 from ..kernels.pages import Pages
 from ..kernels.prefill_attention import AttendExpanded, ExpandedHeads
 from ..kernels.rotation import Rotation
-from ..kernels.token_selection import IndexHeads, Select
+from ..kernels.token_selection import IndexHeads
 from ..sharding.layout import Layout, Shard
 from .config import Config, GroupedQuery
+from .context import ContextGroup
 
 
 class Pool(NamedTuple):
@@ -28,9 +29,16 @@ class Pool(NamedTuple):
     draft: "Pool | None" = None  # the same of a draft head's layer
 
 
+class Choice(NamedTuple):
+    """The tokens that an indexer chose, of those on this device."""
+
+    places: jax.Array  # [T, top], in the pool
+    counts: jax.Array | None  # [T]. None if it has every page, as the positions then tell
+
+
 class Memory(NamedTuple):
     pool: Pool
-    chosen: jax.Array | None  # [T, top]: the places in the pool that the last indexer chose
+    chosen: Choice | None  # by the last indexer
 
 
 class Position(NamedTuple):
@@ -51,12 +59,14 @@ class ForwardBatch:
 
     kernels: Kernels
     heads: Heads | LatentHeads
-    attend: Callable[..., Attended]  # in a sparse model, it also takes the chosen places
+    attend: Callable[..., Attended]  # in a sparse model, it also takes a Choice
     attend_expanded: AttendExpanded | None  # takes the long chunks of a dense latent model, which `attend` skips
-    select: Select | None
+    select: Callable[..., Choice] | None  # with the arguments of a kernel's Select
+    group: ContextGroup
     count: jax.Array  # [1]: tokens that are not padding
     absorbed_count: jax.Array  # [1]: tokens up to the last that `attend` takes
     places: jax.Array  # [T]: where each token's row goes, as page * PAGE_SIZE + offset; past the pool for padding
+    index_places: jax.Array  # likewise, but among all the pages, even if this device has only some latents
     rotate: Rotation
 
 
@@ -71,16 +81,18 @@ def begin_step(
 ) -> ForwardBatch:
     """With `chooser` [T], no indexer runs: each row takes the choice that was made at that earlier position."""
     heads, index, positions = attention_heads(config, layout), index_heads(config), batch.positions()
-    expanded = expanded_heads(config, layout)
-    prefill = expanded and kernels.prefill_attention(batch, expanded)
+    expanded, group = expanded_heads(config, layout), context_group(config, layout)
+    deal, pages = group.deal, jax.tree.leaves(pool.kv)[0].shape[1]
+    prefill, select = expanded and kernels.prefill_attention(batch, expanded, deal.own), None
     if isinstance(heads, Heads):
         attend = kernels.paged_attention(batch, heads)
     elif index:
-        attend = kernels.sparse_attention(
-            jnp.minimum((positions if chooser is None else chooser) + 1, index.top), heads
-        )
+        counts = jnp.minimum((positions if chooser is None else chooser) + 1, index.top)
+        attend = _attend_to_choice(kernels, heads, counts)
+        select = _select(kernels, index, batch, counts, group) if chooser is None else None
     else:
-        attend = kernels.latent_attention(prefill.rest if prefill else batch, heads)
+        attend = kernels.latent_attention(deal.rows(prefill.rest if prefill else batch), heads)
+    places = batch.places(pages * group.ways, may_write)
     rope = config.rope
     angles = positions[:, None] * jnp.asarray(rope.frequencies, jnp.float32)
     return ForwardBatch(
@@ -88,12 +100,53 @@ def begin_step(
         heads=heads,
         attend=attend,
         attend_expanded=prefill.attend if prefill else None,
-        select=kernels.token_selection(batch, index) if index and chooser is None else None,
+        select=select,
+        group=group,
         count=batch.query_starts[-1:],
         absorbed_count=prefill.rows_left() if prefill else batch.query_starts[-1:],
-        places=batch.places(jax.tree.leaves(pool)[0].shape[1], may_write),
+        places=deal.places(places, pages),
+        index_places=places,
         rotate=Rotation(jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain, rope.interleaved),
     )
+
+
+def _attend_to_choice(kernels: Kernels, heads: LatentHeads, counts: jax.Array) -> Callable[..., Attended]:
+    everywhere = kernels.sparse_attention(counts, heads) if heads.ways == 1 else None
+
+    def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, choice: Choice) -> Attended:
+        own = everywhere or kernels.sparse_attention(jnp.where(counts > 0, choice.counts, 0), heads)
+        return own(queries, pages, layer, choice.places)
+
+    return attend
+
+
+def _select(
+    kernels: Kernels, heads: IndexHeads, batch: Batch, counts: jax.Array, group: ContextGroup
+) -> Callable[..., Choice]:
+    """Each device of a group chooses for some of the rows."""
+    own, first = group.share_rows(batch)
+    select_own = kernels.token_selection(own, heads)
+
+    def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> Choice:
+        if own is batch:
+            places = select_own(queries, weights, pages, layer)
+        else:
+            rows = (jax.lax.dynamic_slice_in_dim(each, first, own.tokens) for each in (queries, weights))
+            places = group.gather(select_own(*rows, pages, layer), axis=0)
+        return Choice(*group.deal.keep(places, counts)) if group.ways > 1 else Choice(places, None)
+
+    return select
+
+
+def context_group(config: Config, layout: Layout) -> ContextGroup:
+    """Grouped-query attention splits its pages by head instead."""
+    return ContextGroup(1 if isinstance(config.attention, GroupedQuery) else layout.mesh.cp, layout.mesh.tp)
+
+
+def attending_heads(config: Config, layout: Layout) -> Shard:
+    """Those that one device attends with: its own, and those of the others that share its pages."""
+    heads, ways = query_heads(config, layout), context_group(config, layout).ways
+    return replace(heads, share=heads.share * ways, copies=ways)
 
 
 def query_heads(config: Config, layout: Layout) -> Shard:
@@ -106,17 +159,19 @@ def kv_heads(shape: GroupedQuery, layout: Layout) -> Shard:
 
 def attention_heads(config: Config, layout: Layout) -> Heads | LatentHeads:
     """Those of one device."""
-    shape, queries = config.attention, query_heads(config, layout).share
+    shape, queries = config.attention, attending_heads(config, layout).share
     if isinstance(shape, GroupedQuery):
         return Heads(queries, kv_heads(shape, layout).share, _kernel_width(shape.dim, 64, 128), shape.scale)
-    return LatentHeads(queries, _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64), shape.scale)
+    widths = _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64)
+    return LatentHeads(queries, *widths, shape.scale, layout.mesh.cp)
 
 
 def expanded_heads(config: Config, layout: Layout) -> ExpandedHeads | None:
-    shape, queries = config.attention, query_heads(config, layout).share
+    shape, queries = config.attention, attending_heads(config, layout).share
     if isinstance(shape, GroupedQuery) or config.indexer:
         return None
-    return ExpandedHeads(queries, shape.rank, shape.rotary_dim, shape.plain_dim, shape.value_dim, shape.scale)
+    widths = shape.rank, shape.rotary_dim, shape.plain_dim, shape.value_dim
+    return ExpandedHeads(queries, *widths, shape.scale, layout.mesh.cp)
 
 
 def index_heads(config: Config) -> IndexHeads | None:

@@ -54,6 +54,8 @@ class Layout:
             raise ValueError(f"ep is {mesh.ep}, but the sharding rules split nothing over it")
         if mesh.ep > 1 and mesh.etp > 1 and "etp" not in axes:
             raise ValueError(f"the sharding rules split nothing over etp, so ep must be {mesh.devices} or 1")
+        if mesh.cp > 1 and not self.rules["heads"]:
+            raise ValueError(f"cp is {mesh.cp}, which needs the sharding rules to split heads over tp")
 
     def split(self, axis: str) -> Split:
         return Split(self.mesh, tuple(name for name in self.rules[axis] if getattr(self.mesh, name) > 1))

@@ -44,7 +44,7 @@ class FullPoolTrial(MeshRun):
         needed = (len(lengths) + 1) * (limits.pages_for(limits.max_context) + 1)
         if settings.get("score_prompt"):
             for rank in core.scheduler.ranks:
-                rank.cache.pool.allocate(max(limits.pages - needed, 0))
+                rank.cache.pool.allocate(range(limits.pages - needed - -needed % limits.cp))
         return core
 
 

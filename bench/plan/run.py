@@ -17,7 +17,7 @@ from ...server.engine.planner.machine import Machine, suppose_machine
 from ...server.engine.planner.memory import own_size, weight_copies
 from ...server.engine.planner.meshes import Candidate, Planner
 from ...server.engine.planner.roofline import TYPICAL_CONTEXT, TYPICAL_PROMPT
-from ...sharding.mesh import MOST_DEVICES, fewest_devices
+from ...sharding.mesh import MOST_DEVICES, fewest_devices, fixes_devices
 from .compiled import AbsentReplica
 from .opening import describe
 
@@ -44,7 +44,7 @@ def plan(model: str, options: Options, question: Question) -> Json:
     """The best mesh that the options allow, in full, with the ranking of them all under "meshes"."""
     axes = options.axes
     gpus = question.gpus or (
-        fewest_devices(axes) if axes.keys() - {"ep"} else max(axes.get("ep", 1), question.gpus_per_host)
+        fewest_devices(axes) if fixes_devices(axes) else max(fewest_devices(axes), question.gpus_per_host)
     )
     if gpus > MOST_DEVICES or gpus % min(gpus, question.gpus_per_host):
         raise ValueError(f"{gpus} GPUs must be whole hosts of {question.gpus_per_host}, and at most {MOST_DEVICES}")

@@ -20,6 +20,7 @@ class LatentHeads:
     latent: int
     rotary: int
     scale: float  # of the attention logits
+    ways: int = 1  # devices to which a context's pages are dealt
 
 
 class LatentPages(NamedTuple):

@@ -4,8 +4,9 @@ Each block walks its stretch of the schedule, 64 rows of queries at a time, with
 keys, the scorer turns them into weights, and two mixers each sum one half of the weighted latents.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -46,8 +47,17 @@ def rows_per_token(heads: LatentHeads) -> int:
     return pl.cdiv(heads.queries, ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
+class Walk(Protocol):
+    """Like a Schedule, but one that cuts no unit into pieces."""
+
+    @property
+    def blocks(self) -> int: ...
+
+    def walk(self, handle: Callable[[Work], None]) -> None: ...
+
+
 def attend_to(
-    places: Places, schedule: Schedule, sees: jax.Array, heads: LatentHeads, name: str, interpret: Interpret
+    places: Places, schedule: Schedule | Walk, sees: jax.Array, heads: LatentHeads, name: str, interpret: Interpret
 ) -> AttendLatents:
     """The schedule's tiles have 64 rows, of `rows_per_token` for each token. Profiles show the kernel by `name`."""
     if heads.latent not in (128, 512) or heads.rotary != 64:
@@ -55,7 +65,7 @@ def attend_to(
             "Hopper attention takes a latent of 128 or 512 with a rotary part of 64, "
             f"not {heads.latent} with {heads.rotary}."
         )
-    blocks = len(schedule.pieces)
+    blocks = len(schedule.pieces) if isinstance(schedule, Schedule) else schedule.blocks
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array) -> Attended:
         check_types(queries, pages.latents)
@@ -72,9 +82,9 @@ def attend_to(
             scratch_types=[_Shared.allocate(heads)],
             interpret=interpret,
         )(rows, pool, jnp.reshape(layer, 1), places, schedule)
+        whole = merge(results, schedule, interpret) if isinstance(schedule, Schedule) else results[:2]
         out, log_sums = (
-            each[0, : tokens * group].reshape(tokens, group, *each.shape[2:])[:, : heads.queries]
-            for each in merge(results, schedule, interpret)
+            each[0, : tokens * group].reshape(tokens, group, *each.shape[2:])[:, : heads.queries] for each in whole
         )
         return as_attended(out, log_sums, sees)
 
@@ -115,7 +125,7 @@ class _Block:
     pool: LatentPages
     layer: Ref  # [1]
     places: Places
-    schedule: Schedule
+    schedule: Schedule | Walk
     results: Results
     shared: _Shared
 

@@ -27,6 +27,7 @@ class ExpandedHeads:
     plain: int  # the part that is expanded
     value: int
     scale: float  # of the attention logits
+    ways: int = 1  # devices to which a context's pages are dealt
 
     @property
     def pair_cost(self) -> int:
@@ -75,12 +76,15 @@ class Prefill(NamedTuple):
 
 
 class PrefillAttention(Protocol):
-    def __call__(self, batch: Batch, heads: ExpandedHeads) -> Prefill | None:
-        """Divides the work once per step. None if the shapes alone show that it would take no sequence."""
+    def __call__(self, batch: Batch, heads: ExpandedHeads, own: jax.Array | int = 0) -> Prefill | None:
+        """Divides the work once per step. None if the shapes alone show that it would take no sequence.
+
+        It attends only to the pages that Deal(heads.ways, own) has, though the batch tells of them all.
+        """
         ...
 
 
-def take_none(batch: Batch, heads: ExpandedHeads) -> None:
+def take_none(batch: Batch, heads: ExpandedHeads, own: jax.Array | int = 0) -> None:
     """For kernels that attend only in the absorbed form."""
 
 

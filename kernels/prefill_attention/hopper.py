@@ -7,6 +7,7 @@ from jax import lax
 from .. import mosaic
 from ..attended import Attended
 from ..batch import Batch
+from ..deal import Deal
 from ..latent_attention import LatentPages
 from ..mosaic import Interpret
 from ..paged_attention.hopper_pages import check_types
@@ -19,6 +20,7 @@ from .hopper_plan import TILE, Sizes, choose_sequences, make_plan
 def prefill_attention(
     batch: Batch,
     heads: ExpandedHeads,
+    own: jax.Array | int = 0,
     *,
     interpret: Interpret = None,
     sms: int = mosaic.SMS,
@@ -27,9 +29,9 @@ def prefill_attention(
     # Buckets double, so decoding alone never needs one of twice the slots. No smaller one gets more launches.
     if not heads.suits_hopper or batch.tokens < 2 * max(len(batch.slots), TILE):
         return None
-    sizes = Sizes.of(batch, heads, sms, window_bytes)
-    taken = choose_sequences(batch, heads, sizes)
-    plan, places = make_plan(batch, taken, sizes)
+    sizes, deal = Sizes.of(batch, heads, sms, window_bytes), Deal(heads.ways, own)
+    taken = choose_sequences(batch, heads, sizes, deal)
+    plan, places = make_plan(batch, taken, sizes, deal)
 
     @jax.jit  # so that it is traced and lowered once, however many stacks of layers call it
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, expansion: Expansion) -> Attended:

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 
 from .. import mosaic
 from ..batch import Batch
+from ..deal import Deal
 from ..mosaic import WGMMA_ROWS, Index
 from ..pages import PAGE_SIZE
 from . import ExpandedHeads
@@ -41,7 +42,7 @@ class Sizes:
     @classmethod
     def of(cls, batch: Batch, heads: ExpandedHeads, blocks: int, window_bytes: int) -> "Sizes":
         """The line has room at least for the longest context that the page table allows."""
-        full_tiles, longest = batch.tokens // TILE, batch.page_table.shape[1]
+        full_tiles, longest = batch.tokens // TILE, pl.cdiv(batch.page_table.shape[1], heads.ways)
         sequences = min(len(batch.slots), full_tiles)
         room = window_bytes // (PAGE_SIZE * heads.expanded_bytes)
         window = pl.cdiv(min(room, sequences * longest), CONSUMERS) * CONSUMERS
@@ -61,8 +62,8 @@ class Tiles(NamedTuple):
     """[most tiles] each, longest first."""
 
     first_row: jax.Array
-    position: jax.Array  # of the first row
     first_page: jax.Array  # of the sequence
+    positions: jax.Array  # [most tiles, TILE]: of the last key that each row sees
 
 
 class Work(NamedTuple):
@@ -107,32 +108,32 @@ class Plan:
         rest, part = mosaic.divide(rest, sizes.parts)
         group, tile = mosaic.divide(rest, self.counts[1])
         first = jnp.maximum(self.tiles.first_page[tile], start)
-        end = jnp.minimum(lax.div(self.tiles.position[tile] + TILE - 1, PAGE_SIZE) + 1, start + sizes.window)
+        end = jnp.minimum(lax.div(self.tiles.positions[tile, TILE - 1] + PAGE_SIZE, PAGE_SIZE), start + sizes.window)
         share = jnp.maximum(lax.div(end - first + sizes.parts - 1, sizes.parts), LEAST_SHARE)
         first += part * share
         return Work(tile, group * together + head, part, first, jnp.minimum(first + share, end))
 
 
-def choose_sequences(batch: Batch, heads: ExpandedHeads, sizes: Sizes) -> jax.Array:
+def choose_sequences(batch: Batch, heads: ExpandedHeads, sizes: Sizes, deal: Deal) -> jax.Array:
     """[S]: those that take fewer multiply-adds expanded than absorbed, for as long as the line has room."""
     new, lengths = (each.astype(jnp.float32) for each in (jnp.diff(batch.query_starts), batch.context_lengths))
-    seen = lengths - new / 2  # by the average query
+    held, seen = lengths / deal.ways, (lengths - new / 2) / deal.ways  # by the average device, and query
     absorbed = new * (seen * heads.absorbed_pair_cost + heads.expansion_cost)
     attention = jnp.ceil(new / TILE) * TILE * (seen + TILE / 2) * heads.pair_cost
-    expanded = attention + lengths * heads.expansion_cost
+    expanded = attention + held * heads.expansion_cost
     gains = (new >= TILE) & (lengths >= new) & (expanded < absorbed)
     # An item stays on one SM. If it outlasts all the other work, the SMs that idle meanwhile count against it.
-    longest_item = TILE * lengths / sizes.parts * heads.pair_cost * sizes.blocks / sizes.heads
+    longest_item = TILE * held / sizes.parts * heads.pair_cost * sizes.blocks / sizes.heads
     gains &= expanded + longest_item - jnp.sum(attention * gains) < absorbed
-    return gains & (jnp.cumsum(_pages(batch, gains)) <= sizes.rounds * sizes.window)
+    return gains & (jnp.cumsum(_pages(batch, gains, deal)) <= sizes.rounds * sizes.window)
 
 
-def make_plan(batch: Batch, taken: jax.Array, sizes: Sizes) -> tuple[Plan, jax.Array]:
+def make_plan(batch: Batch, taken: jax.Array, sizes: Sizes, deal: Deal) -> tuple[Plan, jax.Array]:
     """Also gives, for each of the batch's rows, its place among the tiles' rows, or -1."""
-    pages, starts, ends = _pages(batch, taken), batch.query_starts[:-1], batch.query_starts[1:]
+    pages, starts, ends = _pages(batch, taken, deal), batch.query_starts[:-1], batch.query_starts[1:]
     sequence, page = _owners(pages, sizes.rounds * sizes.window)
-    pool_pages = batch.page_table.at[batch.slots[sequence], page].get(mode="clip")
-    line = Line(pool_pages, (batch.context_lengths * taken)[sequence] - page * PAGE_SIZE)
+    pool_pages = deal.table(batch.page_table).at[batch.slots[sequence], page].get(mode="clip")
+    line = Line(pool_pages, (deal.count(batch.context_lengths) * taken)[sequence] - page * PAGE_SIZE)
 
     # Tiles are counted back from a chunk's end, and the one at its start overlaps the next. So all are full.
     counts, first_pages = -((starts - ends) // TILE) * taken, jnp.cumsum(pages) - pages
@@ -140,7 +141,8 @@ def make_plan(batch: Batch, taken: jax.Array, sizes: Sizes) -> tuple[Plan, jax.A
     first_row = jnp.maximum(ends[sequence] - (back + 1) * TILE, starts[sequence])
     position = (batch.context_lengths - ends)[sequence] + first_row
     order = jnp.argsort(jnp.where(back < counts[sequence], -position, 1))
-    tiles = Tiles(first_row, first_pages[sequence] * PAGE_SIZE + position, first_pages[sequence])
+    seen = deal.count(position[:, None] + jnp.arange(TILE) + 1)
+    tiles = Tiles(first_row, first_pages[sequence], first_pages[sequence, None] * PAGE_SIZE + seen - 1)
 
     rows, owner = jnp.arange(batch.tokens), batch.sequence_of_rows()
     tile = jnp.clip((jnp.cumsum(counts) - counts)[owner] + (ends[owner] - 1 - rows) // TILE, 0, sizes.tiles - 1)
@@ -150,8 +152,8 @@ def make_plan(batch: Batch, taken: jax.Array, sizes: Sizes) -> tuple[Plan, jax.A
     return Plan(line, Tiles(*(column[order] for column in tiles)), totals, sizes), places
 
 
-def _pages(batch: Batch, taken: jax.Array) -> jax.Array:
-    return -(-batch.context_lengths // PAGE_SIZE) * taken
+def _pages(batch: Batch, taken: jax.Array, deal: Deal) -> jax.Array:
+    return -(-deal.count(batch.context_lengths) // PAGE_SIZE) * taken
 
 
 def _owners(counts: jax.Array, total: int) -> tuple[jax.Array, jax.Array]:

@@ -6,14 +6,16 @@ from jax import lax
 
 from ..attended import Attended
 from ..batch import Batch
+from ..deal import Deal
 from ..latent_attention import LatentPages
 from ..pages import PAGE_SIZE
 from . import ExpandedHeads, Expansion, Prefill, without
 
 
-def prefill_attention(batch: Batch, heads: ExpandedHeads) -> Prefill:
+def prefill_attention(batch: Batch, heads: ExpandedHeads, own: jax.Array | int = 0) -> Prefill:
     """Takes every sequence that has more than one row."""
-    taken, sequences, positions = jnp.diff(batch.query_starts) > 1, batch.sequence_of_rows(), batch.positions()
+    taken, sequences, deal = jnp.diff(batch.query_starts) > 1, batch.sequence_of_rows(), Deal(heads.ways, own)
+    seen, table = deal.count(batch.positions() + 1), deal.table(batch.page_table)
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, expansion: Expansion) -> Attended:
         to_keys = expansion.keys[expansion.layer, :, : heads.latent, : heads.plain]
@@ -21,17 +23,17 @@ def prefill_attention(batch: Batch, heads: ExpandedHeads) -> Prefill:
         plain, turned = jnp.split(queries.astype(jnp.float32) * heads.scale, [heads.plain], axis=-1)
 
         def add_sequence(sequence: jax.Array, so_far: Attended) -> Attended:
-            length = batch.context_lengths[sequence] * taken[sequence]
+            length = deal.count(batch.context_lengths[sequence]) * taken[sequence]
 
             def add_page(index: jax.Array, so_far: Attended) -> Attended:
-                page, places = batch.page_table[batch.slots[sequence], index], index * PAGE_SIZE + jnp.arange(PAGE_SIZE)
+                page, places = table[batch.slots[sequence], index], index * PAGE_SIZE + jnp.arange(PAGE_SIZE)
                 latents, rotary = (
                     jnp.where(places[:, None] < length, part.read(layer, page)[:, :width], 0)
                     for part, width in zip(pages, (heads.latent, heads.rotary), strict=True)
                 )
                 keys, values = _product("kl,hld->hkd", latents, to_keys), _product("kl,hdl->hkd", latents, to_values)
                 scores = _product("qhd,hkd->qhk", plain, keys) + _product("qhd,kd->qhk", turned, rotary)
-                visible = (sequences == sequence)[:, None] & (places <= positions[:, None])
+                visible = (sequences == sequence)[:, None] & (places < seen[:, None])
                 scores = jnp.where(visible[:, None], scores, -jnp.inf)
                 out = _product("qhk,hkd->qhd", jax.nn.softmax(scores), values)
                 return so_far.merge(Attended(out, jax.nn.logsumexp(scores, axis=-1)))

@@ -3,18 +3,22 @@
 The cache holds each token's latent and never its keys and values. So the matrix that would expand latents is applied
 on the other side: to queries before attention, and to the result after it. Only for long chunks does it pay to
 expand them for a moment, if the kernels can.
+
+Under context parallelism a device has that matrix for all the heads that it attends with. So what travels is queries
+and values, which are a third as wide as latents.
 """
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ...kernels.attended import Attended
 from ...kernels.cache_write import Part
 from ...kernels.latent_attention import LatentHeads, LatentPages
 from ...kernels.prefill_attention import Expansion
 from ...sharding.layout import Shard
 from ..config import Config, Indexer, Latent
-from ..step import ForwardBatch, Memory, Pool, Position, query_heads
+from ..step import Choice, ForwardBatch, Memory, Pool, Position, attending_heads, query_heads
 from .parameters import Linear, Norm, Source, Stack, projection, widen
 
 
@@ -27,7 +31,9 @@ class LatentAttention(nnx.Module):
         self.query_norm = Norm(stack, "q_a_layernorm", rank, shape.norm_eps) if rank else None
         self.query_up = projection(stack, rank, {"q_b_proj": queries}) if rank else None
         self.latent_norm = Norm(stack, "kv_a_layernorm", shape.rank, shape.norm_eps)
-        self.keys_to_latents, self.latents_to_values = _split_by_head(stack, shape, heads)
+        self.keys_to_latents, self.latents_to_values = _split_by_head(
+            stack, shape, attending_heads(config, stack.layout)
+        )
         self.out = projection(stack, heads * shape.value_dim, {"o_proj": config.hidden})
         self.indexer = TokenIndexer(stack.within("indexer"), config.hidden, rank, indexer) if indexer else None
 
@@ -46,15 +52,20 @@ class LatentAttention(nnx.Module):
                 pool, chosen = self.indexer(x, queries, pool, at, step)
             queries = self.query_up(queries, at.stack, step.count, step.kernels)
 
-        queries = queries.reshape(len(x), step.heads.queries, -1)
+        queries = queries.reshape(len(x), -1, shape.plain_dim + shape.rotary_dim)
         turned = step.rotate(queries[..., shape.plain_dim :])
+        if step.attend_expanded or step.group.ways > 1:
+            queries = step.group.gather(jnp.concatenate([queries[..., : shape.plain_dim], turned], axis=-1), axis=1)
+            turned = queries[..., shape.plain_dim :]
         latent = self.keys_to_latents.by_head(queries, at.stack, step.absorbed_count, step.kernels)
-        attended = _attend(latent, turned, kv, chosen, at, step)
+        attended, lse = _attend(latent, turned, kv, chosen, at, step)
         values = self.latents_to_values.by_head(attended, at.stack, step.absorbed_count, step.kernels)
         if step.attend_expanded:
-            queries = jnp.concatenate([queries[..., : shape.plain_dim], turned], axis=-1)
             expanded = step.attend_expanded(queries, kv, at.model, self._expansion(at.stack))
-            values = jnp.where(jnp.isneginf(expanded.lse)[..., None], values, expanded.out)
+            is_absorbed = jnp.isneginf(expanded.lse)
+            values = jnp.where(is_absorbed[..., None], values, expanded.out)
+            lse = jnp.where(is_absorbed, lse, expanded.lse)
+        values = step.group.merge(Attended(values, lse))
         out = self.out(values.reshape(len(x), -1), at.stack, step.count, step.kernels)
         return self.out.source.split.reduce(out, x.dtype), Memory(pool, chosen)
 
@@ -78,11 +89,11 @@ class TokenIndexer(nnx.Module):
 
     def __call__(
         self, x: jax.Array, query_latents: jax.Array, pool: Pool, at: Position, step: ForwardBatch
-    ) -> tuple[Pool, jax.Array]:
+    ) -> tuple[Pool, Choice]:
         assert step.select and pool.index_keys
         where = at.stack, step.count, step.kernels
         part = Part(pool.index_keys, 0, self.keys.outputs, self.key_norm.of_layer(at.stack), step.rotate)
-        (pages,) = step.kernels.cache_write(self.keys(x, *where), [part], at.indexers, step.places)
+        (pages,) = step.kernels.cache_write(self.keys(x, *where), [part], at.indexers, step.index_places)
         queries = step.rotate(self.queries(query_latents, *where).reshape(len(x), self.heads, -1))
         queries = widen(queries, pages.values.shape[-1])
         # The published scores also have two constant factors, which change no ranking.
@@ -107,9 +118,9 @@ def _split_by_head(stack: Stack, shape: Latent, heads: Shard) -> tuple[Linear, L
 
 
 def _attend(
-    latent: jax.Array, rotary: jax.Array, kv: LatentPages, chosen: jax.Array | None, at: Position, step: ForwardBatch
-) -> jax.Array:
+    latent: jax.Array, rotary: jax.Array, kv: LatentPages, chosen: Choice | None, at: Position, step: ForwardBatch
+) -> Attended:
     """`latent` and `rotary` are the two parts of the queries."""
     assert isinstance(step.heads, LatentHeads)
     queries = jnp.concatenate([widen(latent, step.heads.latent), widen(rotary, step.heads.rotary)], axis=-1)
-    return step.attend(queries, kv, at.model, *([] if chosen is None else [chosen])).out
+    return step.attend(queries, kv, at.model, *([] if chosen is None else [chosen]))

@@ -45,6 +45,7 @@ class Limits:
     bucket_ratio: int = 4
     more_buckets: tuple[int, ...] = ()  # where padding would cost most
     ranks: int = 1
+    cp: int = 1  # a request's page i is on device i mod cp, and so is the pool's
     role: str = "both"
     block_pages: int = 0  # that travel between pools together
     drafts: int = 0  # the most that a request verifies in a step

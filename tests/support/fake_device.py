@@ -1,5 +1,6 @@
 """A device made of NumPy, whose next token depends on every token that it finds in the pages."""
 
+import itertools
 import random
 import zlib
 from collections import Counter
@@ -218,8 +219,11 @@ def audit(core):
         pool, running = rank.cache.pool, [*rank.live.running, *rank.queued.running]
         held = Counter(number for sequence in running for number, _ in sequence.pages)
         assert held == {number: users for number, users in enumerate(pool._users) if users}
-        assert sorted([*held, *pool._free, *pool._idle]) == list(range(limits.pages))
+        assert sorted([*held, *itertools.chain(*pool._free), *pool._idle]) == list(range(limits.pages))
         assert sorted([*rank.cache.free_slots, *(sequence.slot for sequence in running)]) == list(range(limits.slots))
+        for sequence in running:
+            assert all((number - place) % limits.cp == 0 for place, (number, _) in enumerate(sequence.pages))
+        assert pool._idle_on == [sum(n % limits.cp == device for n in pool._idle) for device in range(limits.cp)]
         for sequence in running:  # only tokens that were kept are named, and only named pages are shared
             assert sequence.stamped <= len(sequence.digests) <= sequence.length // limits.page_size
             assert all(held[number] == 1 for number, _ in sequence.pages[sequence.stamped :])

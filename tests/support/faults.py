@@ -47,7 +47,7 @@ def freed_in_use(rank, victim):
 
 
 def handed_out_twice(rank, victim):
-    rank.cache.pool._free.append(victim.pages[2][0])
+    rank.cache.pool._free[0].append(victim.pages[2][0])
 
 
 def swapped_entries(rank, victim):

@@ -44,7 +44,7 @@ class CacheUpdates:
 class KVCacheManager:
     def __init__(self, limits: Limits, reuses_prefixes: bool) -> None:
         self.limits, self.reuses_prefixes, self.connector = limits, reuses_prefixes, KVConnector()
-        self.pool, self.free_slots = PagePool(limits.pages), list(reversed(range(limits.slots)))
+        self.pool, self.free_slots = PagePool(limits.pages, limits.cp), list(reversed(range(limits.slots)))
         self.updates, self._nonces = CacheUpdates(), random.Random(0)
 
     def count_cached(self, sequence: Sequence) -> int:
@@ -61,7 +61,7 @@ class KVCacheManager:
         sequence.slot, sequence.nonce = self.free_slots.pop(), self._nonces.getrandbits(32)
         sequence.stamped, sequence.computed = len(hits), len(hits) * self.limits.page_size
         self.pool.share(hits)
-        sequence.pages = hits + self.pool.allocate(self.limits.pages_for(sequence.length) - len(hits))
+        sequence.pages = hits + self.pool.allocate(range(len(hits), self.limits.pages_for(sequence.length)))
         numbers, tags = np.fromiter(itertools.chain(*sequence.pages), np.int64).reshape(-1, 2).T
         places, stamps = np.arange(len(tags)), np.zeros_like(tags)
         stamps[: len(hits)] = stamps_of(sequence.digests[: len(hits)])
@@ -75,10 +75,10 @@ class KVCacheManager:
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives it the pages that it lacks for a context of that length: all of them, or none."""
-        missing = -(-min(tokens, sequence.longest) // self.limits.page_size) - len(sequence.pages)
-        if missing <= 0:
+        missing = range(len(sequence.pages), self.limits.pages_for(min(tokens, sequence.longest)))
+        if not missing:
             return True
-        if missing > self.pool.available:
+        if not self.pool.has_room(missing):
             return False
         for page in self.pool.allocate(missing):
             self.updates.writes += _entry(sequence, len(sequence.pages), *page, 0)

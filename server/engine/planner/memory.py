@@ -34,7 +34,7 @@ class Footprint:
     limits: Limits
     weights: int
     working: int
-    page: int
+    page: int  # on average, if some of its parts are dealt
     fault: str | None  # why it does not fit
 
     @property
@@ -49,7 +49,7 @@ class Footprint:
 
 def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
     """The options count the whole replica, and each dp rank gets an equal part."""
-    config, ranks, on_cpu = decoder.config, decoder.layout.mesh.dp, machine.on_cpu
+    config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
     # Kernels skip padding, so a CPU, where compiling is slow beside the rest of start-up, has few buckets.
     limits = Limits(
         vocab=config.vocab,
@@ -62,24 +62,25 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         bucket_ratio=4 if on_cpu else 2,
         more_buckets=(32, 48) if on_cpu else (),
         ranks=ranks,
+        cp=cp,
         role=options.role,
         drafts=options.drafts,
         head_drafts=options.head_drafts * bool(config.head),
         lookahead=int(bool(config.head)),
     )
-    page = size_of(decoder.cache.shapes(1))
+    page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(decoder.cache.shapes(1))
     if options.role != "both":
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
-        limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // page, most)))
+        limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // whole_page, most)))
     weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
-    working += 4 * limits.blocks_per_step * limits.block_pages * page  # of two steps, and perhaps widened
-    pages = room = (machine.budget - weights - working) // page
+    working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
+    pages = room = (machine.budget - weights - working) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))
     elif on_cpu and not options.memory_fraction:
         most = CPU_POOL_BYTES // machine.per_host // page, limits.slots * limits.pages_for(limits.max_context)
         pages = min(pages, *most)
-    pages, fault = max(pages, 1), None
+    pages, fault = max(pages + -pages % cp, cp), None
     if pages > room:
         fault = (
             f"the model needs {(weights + working) / GIB:.2f} GiB and {ranks * pages * PAGE_SIZE} KV tokens need "

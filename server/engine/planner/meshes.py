@@ -10,13 +10,14 @@ from ....kernels.backend import Kernels
 from ....model.config import Config
 from ....model.decoder import Decoder
 from ....sharding.layout import Layout
-from ....sharding.mesh import Mesh, all_meshes, fewest_devices
+from ....sharding.mesh import Mesh, all_meshes, fewest_devices, fixes_devices, format_axes
 from ..options import Options
 from .machine import Machine
 from .memory import Footprint, measure
 from .roofline import TYPICAL_CONTEXT, TYPICAL_PROMPT, Estimate, estimate
 
 SUGGESTIONS = 3
+MOST_SLOWDOWN = 2  # of a long prompt, against the mesh that is quickest at it
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,14 @@ class Candidate:
 
     @property
     def merit(self) -> float:
-        """Half of either latency is worth twice either throughput. A pool is judged by its own half of the work."""
+        """Half of either latency is worth twice either throughput. A pool is judged by its own half of the work.
+
+        Long contexts count as much as those of the estimate. They are where the pool's size tells.
+        """
         speeds, role = self.estimate, self.footprint.limits.role
-        decoding = speeds.decode_tokens_per_second / speeds.stream_seconds_per_token
-        prefilling = speeds.prefill_tokens_per_second / speeds.ttft_seconds
+        throughput = math.sqrt(speeds.decode_tokens_per_second * speeds.long_decode_tokens_per_second)
+        decoding = throughput / speeds.stream_seconds_per_token
+        prefilling = math.sqrt(speeds.prefill_tokens_per_second / speeds.ttft_seconds) / speeds.long_ttft_seconds
         return {"decode": decoding, "prefill": prefilling, "both": decoding * prefilling}[role]
 
 
@@ -60,17 +65,24 @@ class Planner:
     def rank(self) -> list[Candidate]:
         """The meshes that the options allow and the model can be cut for, best first. The last may not fit.
 
-        No speed makes up for refusing a request, so those that serve the longest context come first.
+        Those that are far too slow for a long prompt come after the others. Beyond that, no speed makes up for
+        refusing a request, so those that serve the longest context come first.
         """
         allowed = allowed_meshes(self.whole.config, self.options, self.machine)
         found, reasons = self._try(allowed)
         if not found:
             _refuse(self.options, self.machine, reasons[0], [each.mesh for each in self._try_all()])
 
+        quickest = min(
+            (each.estimate.long_ttft_seconds for each in found if not each.footprint.fault), default=math.inf
+        )
+
         def place(each: Candidate) -> tuple[float, ...]:
             footprint = each.footprint
             worth = footprint.kv_tokens if footprint.fault else each.merit
-            return bool(footprint.fault), -footprint.limits.max_context, -worth, footprint.weights + footprint.working
+            is_slow = self.options.role != "decode" and each.estimate.long_ttft_seconds > MOST_SLOWDOWN * quickest
+            needed = footprint.weights + footprint.working
+            return bool(footprint.fault), is_slow and not footprint.fault, -footprint.limits.max_context, -worth, needed
 
         return sorted(found, key=place)
 
@@ -107,12 +119,14 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
             return str(error)
 
     axes, meshes = options.axes, all_meshes(machine.devices)
-    faults = {mesh: fault(mesh) for mesh in meshes if axes.items() <= vars(mesh).items()}
-    if axes.keys() - {"ep"} and fewest_devices(axes) != machine.devices:
+    given = {"cp": 1} | axes if fixes_devices(axes) else axes
+    faults = {mesh: fault(mesh) for mesh in meshes if given.items() <= vars(mesh).items()}
+    if fixes_devices(axes) and fewest_devices(axes) != machine.devices:
         reason = f"dp x tp is {fewest_devices(axes)}, but must be the number of devices, which is {machine.devices}"
         reason += " (see --cpu-devices)" * machine.on_cpu
     elif not faults:
-        reason = f"ep={axes['ep']} does not divide the number of devices, which is {machine.devices}"
+        odd = {axis: size for axis, size in axes.items() if machine.devices % size}
+        reason = f"{format_axes(odd)} does not divide the number of devices, which is {machine.devices}"
     elif allowed := [mesh for mesh, reason in faults.items() if not reason]:
         return allowed
     else:

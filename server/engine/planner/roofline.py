@@ -19,12 +19,12 @@ from ....model.decoder import Decoder
 from ....model.drafts.eagle import Eagle
 from ....model.layers.experts import Experts
 from ....model.layers.parameters import Linear
-from ....model.step import attention_heads, expanded_heads
+from ....model.step import attention_heads, context_group, expanded_heads
 from ....sharding.split import Split
 from .machine import Machine
 from .memory import Footprint, size_of
 
-TYPICAL_PROMPT, TYPICAL_CONTEXT = 7168, 8192
+TYPICAL_PROMPT, TYPICAL_CONTEXT, LONG_PROMPT = 7168, 8192, 131072
 
 PALLAS_SECONDS, XLA_SECONDS = 4.5e-6, 1.7e-6  # for a launch that has next to no work
 # For a small collective: XLA's own all-reduce over NVLink, a call of NCCL within a host, and one across hosts.
@@ -57,6 +57,8 @@ class Estimate:
     decode_tokens_per_second: float  # of them all
     prefill_tokens_per_second: float  # with every rank busy
     ttft_seconds: float  # of a prompt that is alone, and so has one rank
+    long_ttft_seconds: float  # likewise, for LONG_PROMPT tokens or the most that the model was made for
+    long_decode_tokens_per_second: float  # of as many streams of that length as fit
     breakdown: dict[str, float]  # the seconds of a decode step of all the streams, by part
     stream_breakdown: dict[str, float]  # and of one alone
     launches_per_layer: float
@@ -65,14 +67,13 @@ class Estimate:
 def estimate(decoder: Decoder, footprint: Footprint, machine: Machine, prompt: int, context: int) -> Estimate:
     limits, step = footprint.limits, Step(decoder, machine)
     context = min(context, limits.max_context or decoder.config.max_context)  # there is none if nothing fits
-    streams = limits.ranks * max(1, min(limits.slots, limits.pages * PAGE_SIZE // context))
+    long = min(LONG_PROMPT, decoder.config.max_context)
+    streams, long_streams = (
+        limits.ranks * max(1, min(limits.slots, limits.pages * PAGE_SIZE // each)) for each in (context, long)
+    )
     prompt = min(prompt, context)
     chunk = min(limits.step_tokens, prompt)
     prompts = limits.ranks * min(limits.slots, limits.step_tokens // chunk)
-    chunks, rest = divmod(prompt, chunk)
-    # A prompt's average token is halfway in.
-    ttft = chunks * step.seconds(1, chunk, (prompt - rest) / 2)
-    ttft += step.seconds(1, rest, prompt - rest / 2) if rest else 0
     together, alone = step.parts(streams, 1, context), step.parts(1, 1, context)
     return Estimate(
         context=context,
@@ -81,7 +82,9 @@ def estimate(decoder: Decoder, footprint: Footprint, machine: Machine, prompt: i
         stream_seconds_per_token=sum(alone.values()),
         decode_tokens_per_second=streams / sum(together.values()),
         prefill_tokens_per_second=prompts * chunk / step.seconds(prompts, chunk, prompt / 2),
-        ttft_seconds=ttft,
+        ttft_seconds=step.prompt_seconds(prompt, limits.step_tokens),
+        long_ttft_seconds=step.prompt_seconds(long, limits.step_tokens),
+        long_decode_tokens_per_second=long_streams / step.seconds(long_streams, 1, long),
         breakdown=together,
         stream_breakdown=alone,
         launches_per_layer=sum(step.launches) / len(decoder.order),
@@ -106,10 +109,17 @@ class Step:
         for layers in blocks:
             mlp = layers.mlp.routed if isinstance(layers.mlp, Experts) else layers.mlp
             self._splits += [layers.attention.out.source.split, mlp.split]
+        self._group = context_group(self._config, decoder.layout)
         self.launches = self._count_launches()
 
     def seconds(self, sequences: int, tokens: int, context: float) -> float:
         return sum(self.parts(sequences, tokens, context).values())
+
+    def prompt_seconds(self, prompt: int, chunk: int) -> float:
+        """Of one that is alone. Its average token is halfway in."""
+        chunks, rest = divmod(prompt, chunk)
+        last = self.seconds(1, rest, prompt - rest / 2) if rest else 0
+        return chunks * self.seconds(1, chunk, (prompt - rest) / 2) + last
 
     def parts(self, sequences: int, tokens: float, context: float, drawn: float = 1) -> dict[str, float]:
         """For sequences of `tokens` new tokens each, spread evenly over the ranks. A token sees `context` others.
@@ -128,6 +138,7 @@ class Step:
         parts["dense"] += len(config.layers) * self._moving(own * tokens * config.hidden * RESIDUAL_BYTES)
         parts["attention"] = self._attention(own, tokens, context) + self._selection(own, tokens, context)
         parts["collectives"] = sum(self._collectives(split, own * tokens) for split in self._splits)
+        parts["collectives"] += self._sharing_context(own * tokens)
         parts["sampling"] = self._sampling(own * drawn)
         return dict(parts)
 
@@ -142,7 +153,13 @@ class Step:
         each = 7 if is_latent else 16 if self._decoder.kv_dtype == jnp.float8_e4m3fn else 9
         mixing = 1 + 2 * (self._decoder.layout.mesh.ep > 1)  # two find the device's first expert
         xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES
-        return Launches(pallas, xla, sum(map(_collective_count, self._splits)))
+        collectives = sum(map(_collective_count, self._splits))
+        if (
+            self._group.ways > 1
+        ):  # queries and results are laid out, sent and merged; so are choices, which need no merge
+            pallas, xla = pallas - layers * bool(indexers), xla + 3 * layers + 6 * indexers
+            collectives += 2 * layers + indexers
+        return Launches(pallas, xla, collectives)
 
     def _experts(self, linear: Linear, size: int, tokens: float) -> float:
         routing, ways = self._config.routing, linear.source.experts.split.ways
@@ -163,14 +180,16 @@ class Step:
         layers, heads = len(config.layers), attention_heads(config, self._decoder.layout).queries
         width = 2 * shape.dim if isinstance(shape, GroupedQuery) else 2 * shape.rank + shape.rotary_dim
         expanded = expanded_heads(config, self._decoder.layout)
-        if indexer:  # sparse queries share neither rows nor tiles
-            read = tokens * min(context, indexer.top)
+        ways = self._group.ways
+        if indexer:  # sparse queries share neither rows nor tiles. A device's part of a choice ends within a page
+            read = tokens * (min(context, indexer.top) / ways + PAGE_SIZE / 2 * (ways > 1))
             products = read * _whole_tiles(heads) * width
         elif expanded and expanded.suits_hopper and tokens > EXPANDED_TOKENS:
-            read = context + tokens / 2
-            products = heads * (tokens * context * expanded.pair_cost + read * expanded.expansion_cost)
+            read = (context + tokens / 2) / ways
+            products = heads * (tokens * context / ways * expanded.pair_cost + read * expanded.expansion_cost)
         else:
-            read, products = context, context * _whole_tiles(tokens * heads) * width
+            rows = tokens * _whole_tiles(heads) if ways > 1 else _whole_tiles(tokens * heads)
+            read, products = context / ways, context / ways * rows * width
         row = size_of(self._pool.kv) / PAGE_SIZE / layers
         return layers * self._kernel(sequences * read * row, 2 * sequences * products / ATTENTION_SHARE)
 
@@ -178,24 +197,42 @@ class Step:
         if not (indexer := self._config.indexer):
             return 0
         layers = sum(kind.has_indexer for kind in self._config.layers)
-        row, scores = size_of(self._pool.index_keys) / PAGE_SIZE / layers, sequences * tokens * context
+        rows, ways = math.ceil(sequences * tokens / self._group.ways), self._group.ways
+        row, scores = size_of(self._pool.index_keys) / PAGE_SIZE / layers, rows * context
         flops = 2 * scores * indexer.heads * indexer.dim / ATTENTION_SHARE
-        return layers * self._kernel(sequences * context * row, flops)
+        return layers * self._kernel(math.ceil(sequences / ways) * context * row, flops)
 
     def _collectives(self, split: Split, rows: float) -> float:
         """Gathering and adding up move as much as one all-reduce of every row would."""
         moved = 2 * (1 - 1 / split.ways) * split.ranks * rows * self._config.hidden * ACTIVATION_BYTES
-        return self._exchange(split, _collective_count(split), moved)
+        return self._add_up(split, moved)
+
+    def _sharing_context(self, rows: float) -> float:
+        """All of a group's queries come to each device, and its results go back. XLA passes over each a few times."""
+        config, shape, ways = self._config, self._config.attention, self._group.ways
+        if ways == 1 or isinstance(shape, GroupedQuery):
+            return 0
+        values = len(config.layers) * rows * attention_heads(config, self._decoder.layout).queries * ACTIVATION_BYTES
+        sent, indexers = values * (shape.plain_dim + shape.rotary_dim + shape.value_dim), 0
+        if config.indexer:
+            indexers = sum(kind.has_indexer for kind in config.layers)
+            sent += indexers * rows * config.indexer.top * 4
+        passes = self._moving((1 - 1 / ways) * (4 * sent + 2 * values * (shape.rank + shape.rotary_dim)))
+        return passes + self._exchange(ways, 2 * len(config.layers) + indexers, (1 - 1 / ways) * sent)
 
     def _sampling(self, rows: float) -> float:
         split, logits = self._head.source.split, 4 * rows * self._config.vocab
-        joining = self._exchange(split, _collective_count(split), (1 - 1 / split.ways) * logits)
+        joining = self._add_up(split, (1 - 1 / split.ways) * logits)
         return joining + SAMPLING_LAUNCHES * XLA_SECONDS + self._moving(SAMPLING_PASSES * logits)
 
-    def _exchange(self, split: Split, count: int, moved: float) -> float:
+    def _add_up(self, split: Split, moved: float) -> float:
+        devices, fixed = (split.mesh.devices, NCCL_SECONDS) if split.ranks > 1 else (split.mesh.tp, ALL_REDUCE_SECONDS)
+        return self._exchange(devices, _collective_count(split), moved, fixed)
+
+    def _exchange(self, devices: int, count: int, moved: float, fixed: float = NCCL_SECONDS) -> float:
         machine, gpu = self._machine, self._machine.gpu
-        fixed, rate = NCCL_SECONDS if split.ranks > 1 else ALL_REDUCE_SECONDS, gpu.link_bytes_per_second
-        if (split.mesh.devices if split.ranks > 1 else split.mesh.tp) > machine.per_host:
+        rate = gpu.link_bytes_per_second
+        if devices > machine.per_host:
             fixed, rate = NETWORK_SECONDS, min(rate, gpu.network_bytes_per_second * machine.per_host)
         return count * fixed + moved / (LINK_SHARE * rate)
 

@@ -9,6 +9,7 @@ from ....checkpoints.stored import holders, linears
 from ....kernels.backend import Kernels
 from ....model.decoder import Decoder
 from ....model.layers.parameters import Role
+from ....sharding.mesh import fixes_devices
 from ..options import Options
 from ..planner.machine import Machine
 from ..planner.memory import GIB, own_size, weight_copies
@@ -27,7 +28,7 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
     if machine.devices > 1:
         how = (
             "as given"
-            if "ep" in options.axes and len(options.axes) > 1
+            if "ep" in options.axes and fixes_devices(options.axes)
             else "chosen by its estimates; `ascua plan` ranks the others"
         )
         log.info("Mesh: %s (%s), on %d devices, %d on each host", chosen.mesh, how, machine.devices, machine.per_host)

@@ -1,4 +1,7 @@
-"""The programs that copy a block of a request's pages out of the pool, or into it. Each sees one device."""
+"""The programs that copy a block of a request's pages out of the pool, or into it. Each sees one device.
+
+A part of the pool that has fewer pages than there are tags is dealt over a group. A block is whole on each device.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ....kernels.pages import Pages
+from ....model.context import ALONE, ContextGroup
 from ....model.step import Pool
 from ..plan import Limits
 from .tables import Tables
@@ -30,21 +34,36 @@ class Order(NamedTuple):
         return Order(slot, first + offsets, offsets < count, upload[3 : 3 + size], token_ids)
 
 
-def export_pages(dtype: DTypeLike, pool: Pool, tables: Tables, order: Order) -> tuple[Pool, jax.Array]:
+def export_pages(
+    dtype: DTypeLike, pool: Pool, tables: Tables, order: Order, group: ContextGroup = ALONE
+) -> tuple[Pool, jax.Array]:
     """The block in the other pool's precision, and whether all its tags match, [1]."""
     pages = tables.pages[order.slot, order.places]
-    block = jax.tree.map(lambda whole: whole[_layers(whole), pages], pool)
+
+    def take(whole: jax.Array) -> jax.Array:
+        if whole.shape[1] == len(tables.tags):
+            return whole[_layers(whole), pages]
+        bits = jnp.dtype(f"uint{8 * whole.dtype.itemsize}")
+        own = whole.at[_layers(whole), group.deal.pages(pages, whole.shape[1])].get(mode="fill", fill_value=0)
+        return group.add(own.view(bits)).view(whole.dtype)
+
+    block = jax.tree.map(take, pool)
     block = jax.tree.map(lambda part: part.converted(dtype), block, is_leaf=lambda part: isinstance(part, Pages))
     return block, (tables.matches(order.slot, order.places) | ~order.is_wanted).all(keepdims=True)
 
 
 def import_pages(
-    pool: Pool, token_ids: jax.Array, tables: Tables, block: Pool, order: Order
+    pool: Pool, token_ids: jax.Array, tables: Tables, block: Pool, order: Order, group: ContextGroup = ALONE
 ) -> tuple[Pool, jax.Array, Tables]:
     """A page whose tag has changed is left alone, and the request's next step finds it so."""
     slot, places, is_wanted, stamps, _ = order
     pages = jnp.where(is_wanted & tables.matches(slot, places), tables.pages[slot, places], len(tables.tags))
-    pool = jax.tree.map(lambda whole, part: whole.at[_layers(whole), pages].set(part, mode="drop"), pool, block)
+
+    def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+        own = pages if whole.shape[1] == len(tables.tags) else group.deal.pages(pages, whole.shape[1])
+        return whole.at[_layers(whole), own].set(part, mode="drop")
+
+    pool = jax.tree.map(put, pool, block)
     tables = tables.stamp(jnp.stack([jnp.where(is_wanted, slot, len(tables.pages)), places, stamps], axis=1))
     return pool, token_ids.at[pages].set(order.token_ids, mode="drop"), tables
 

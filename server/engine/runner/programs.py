@@ -15,7 +15,7 @@ from jax import lax
 from ....kernels.backend import Kernels
 from ....model import sampling
 from ....model.decoder import Decoder, Drafted
-from ....model.step import Pool
+from ....model.step import Pool, context_group
 from ....sharding.split import EVERY_AXIS
 from .. import plan
 from ..messages import MAX_TOP_LOGPROBS
@@ -44,6 +44,7 @@ class Programs:
         self.weight_shapes, self._structure = jax.tree.flatten(state)
         self.kernels, self.limits, self.cache, self._count_load = kernels, limits, decoder.cache, count_load
         self._devices = decoder.layout.mesh.devices
+        self._group = context_group(decoder.config, decoder.layout)
         # All that decides what they compile to: the first for every program, and the second for the model's.
         self.key = inspect.getmembers(type(self), inspect.isfunction), kernels, limits
         model = decoder.config, decoder.layout, decoder.dtype, decoder.kv_dtype, decoder.order
@@ -155,14 +156,14 @@ class Programs:
     @program(reads="pool tables", sized=True, of_model=True)
     def export_pages(self, kind: int, pool: Pool, tables: Tables, order: jax.Array) -> tuple[Pool, jax.Array]:
         dtype = jnp.dtype(moving.KV_DTYPES[kind])
-        return moving.export_pages(dtype, pool, tables, moving.Order.of(self._own(order), self.limits))
+        return moving.export_pages(dtype, pool, tables, moving.Order.of(self._own(order), self.limits), self._group)
 
     @program("pool token_ids tables", of_model=True)
     def import_pages(
         self, pool: Pool, token_ids: jax.Array, tables: Tables, block: Pool, order: jax.Array
     ) -> tuple[Pool, jax.Array, Tables, None]:
         own = moving.Order.of(self._own(order), self.limits)
-        return *moving.import_pages(pool, token_ids, tables, block, own), None
+        return *moving.import_pages(pool, token_ids, tables, block, own, self._group), None
 
     def _rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
         return jax.tree.map(self._of_all_ranks, sampling.rank(logits, tokens, MAX_TOP_LOGPROBS))

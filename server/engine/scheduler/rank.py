@@ -188,7 +188,7 @@ class RankScheduler:
         if not (may_preempt and self.queued.running) and wanted - cache.count_cached(sequence) > pool.available:
             return None
         hits = cache.match(sequence)
-        while not cache.free_slots or wanted - len(hits) + pool.count_idle(hits) > pool.available:
+        while not cache.free_slots or not pool.has_room(range(len(hits), wanted), hits):
             if not (may_preempt and self.queued.running):
                 return None
             self._preempt(batch)

@@ -50,7 +50,7 @@ def test_what_cannot_fit_is_refused(granite, options, message):
 def compile_on_cpu(decoder, kernels, limits, tokens):
     forward, arguments = forward_step(decoder, kernels, limits, tokens)
     used = jax.jit(forward, donate_argnums=(0, 1, 2)).lower(*arguments).compile().memory_analysis()
-    assert used.alias_size_in_bytes >= memory.size_of(decoder.cache.shapes(limits.pages))
+    assert used.alias_size_in_bytes >= memory.size_of(decoder.cache.share(limits.pages))
     return used.temp_size_in_bytes
 
 
@@ -79,7 +79,7 @@ def test_a_whole_step_compiles_for_an_h100_and_fits(tmp_path):
     limits = limits_of(decoder, 70, on_cpu=False, max_step_tokens=tokens)
     forward, arguments = forward_step(decoder, kernels, limits, tokens)
     report = offline.compile_for(forward, *arguments, donate_argnums=(0, 1, 2))
-    assert report.program.memory_analysis().alias_size_in_bytes >= memory.size_of(decoder.cache.shapes(limits.pages))
+    assert report.program.memory_analysis().alias_size_in_bytes >= memory.size_of(decoder.cache.share(limits.pages))
     assert report.temporary_bytes < memory.working_bytes(decoder, limits, on_cpu=False)
     assert not any(kernel.spilled_bytes for kernel in report.kernels)
     # A loop of unknown length, or a branch, would make the host wait for the GPU.
