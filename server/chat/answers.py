@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 def answer_of(sampling: Sampling) -> Answer | None:
-    schema, given = _schema_of(sampling.response_format), sampling.structured_outputs or {}
+    schema, given = schema_of(sampling.response_format), sampling.structured_outputs or {}
     for name in ("structural_tag", "disable_additional_properties"):
         if given.get(name):
             raise InvalidRequest(f"structured_outputs.{name} is not supported by this server.", "structured_outputs")
@@ -68,7 +68,7 @@ def _rule(kind: str, value: Any, blanks: str | None, param: str) -> str:
             raise ValueError("json takes a schema, regex and grammar a text, and choice a list of texts.")
 
 
-def _schema_of(response_format: Json | None) -> Json | None:
+def schema_of(response_format: Json | None) -> Json | None:
     """OpenAI wraps the schema, and Workers AI's clients send it bare."""
     match response_format:
         case None | {"type": "text"}:

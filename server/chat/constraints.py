@@ -1,6 +1,7 @@
 """Puts a reply's thought, calls and answer together in one grammar."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from .answers import Answer, check_size
 from .conversation import Conversation
@@ -11,6 +12,7 @@ from .references import check_references
 from .sampling import Sampling
 from .syntax.base import MAX_RULES_BYTES, Syntax
 from .syntax.unread import END_THINK, THINK
+from .syntax.xtml import CLOSE, OPEN, tag
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Constraints:
     syntax: type[Syntax] | None
     markers: dict[str, int]  # their tokens
     can_end: bool
+    THOUGHT: ClassVar[tuple[str, str]] = THINK, END_THINK  # the tokens that begin to open and to close one
 
     def grammar(
         self, chat: Conversation | None, start: Start, begun: str, answer: Answer | None, sampling: Sampling
@@ -34,10 +37,10 @@ class Constraints:
                 raise obstacle
             return budget and Grammar("", "thinking", budget=budget), _strict(chat, names)
         enforced = names if is_restricted else _strict(chat, names)
-        tools, freed = (
-            self._tools(chat, enforced, must_call) if chat and mode != "none" and (enforced or answer) else ([], [])
-        )
-        if not is_needed and len(freed) == len(enforced):
+        is_wanted, tools, freed = is_needed or self._needs_rules(chat, budget), [], []
+        if chat and mode != "none" and (enforced or is_wanted):
+            tools, freed = self._tools(chat, enforced, must_call)
+        if not is_wanted and len(freed) == len(enforced):
             return budget and Grammar("", "thinking", budget=budget), freed
         rules = [self._start(start, bool(tools)), f"body: {self._body(answer, bool(tools), must_call)}", TERMINALS]
         rules += [f"answer: {answer.rule}"] if answer else []
@@ -66,7 +69,12 @@ class Constraints:
         ):
             return None
         caller = self.markers[self.syntax.MARKERS[0]] if self.syntax else -1
-        return Budget(tokens, 0 if start == "open" else UNOPENED, self.markers[THINK], self.markers[END_THINK], caller)
+        opener, closer = (self.markers[marker] for marker in self.THOUGHT)
+        return Budget(tokens, 0 if start == "open" else UNOPENED, opener, closer, caller)
+
+    def _needs_rules(self, chat: Conversation | None, budget: Budget | None) -> bool:
+        """For what single tokens can do, they are forced or banned instead."""
+        return False
 
     def _start(self, start: Start, has_calls: bool) -> str:
         if start not in ("open", "optional"):
@@ -112,6 +120,25 @@ class Constraints:
 
     def _token(self, marker: str) -> str:
         return f"<[{self.markers[marker]}]>"
+
+
+class XtmlConstraints(Constraints):
+    """Kimi K3's tags share their markers. So it takes rules to finish a tag that a budget began, or to forbid calls."""
+
+    THOUGHT = OPEN, CLOSE
+
+    def _needs_rules(self, chat: Conversation | None, budget: Budget | None) -> bool:
+        return bool(budget or (chat and chat.tools and chat.choice[0] == "none"))
+
+    def _start(self, start: Start, has_calls: bool) -> str:
+        thought = f"TEXT? {tag(CLOSE, 'think', self._token)} {tag(OPEN, 'response', self._token)}"
+        return f"start: {thought * (start == 'open')} body {tag(CLOSE, 'message', self._token)}"
+
+    def _body(self, answer: Answer | None, has_calls: bool, must_call: bool) -> str:
+        end = tag(CLOSE, "response", self._token)
+        if not answer:
+            return f"SPACE? {end} calls" if must_call else f"TEXT? {end}{' calls?' * has_calls}"
+        return f"{'SPACE?' * answer.is_json} answer {end}{f' | SPACE? {end} calls' * has_calls}"
 
 
 def _strict(chat: Conversation | None, names: list[str]) -> list[str]:

@@ -39,6 +39,7 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
+    tools: Any = None  # that a system message adds. The conversation's own have them too
     partial: bool | None = None  # Moonshot's word for continue_final_message
     prefix: bool | None = None  # DeepSeek's
 
@@ -48,6 +49,7 @@ class Conversation(msgspec.Struct, dict=True):
     tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []  # as they came: a template prints their keys in order
     tool_choice: Literal["auto", "none", "required", "any"] | Json = "auto"
     parallel_tool_calls: bool = True
+    response_format: Json | None = None  # for a format that tells the model of it
     chat_template_kwargs: Json = {}
     documents: list[Json] | None = None
     add_generation_prompt: bool | None = None

@@ -6,12 +6,16 @@ import regex
 
 from .syntax.base import Part, Syntax
 from .syntax.unread import END, END_THINK, THINK, Undecided, Unread
+from .syntax.xtml import CLOSE, FRAME, LAST, OPEN, SEP
 from .text import Detokenizer
 
 # Where a reply begins: in a thought, after one, where the model may open one, or in the middle of an answer.
 Start = Literal["open", "closed", "optional", "continued"]
 
 _SPACE = regex.compile(r"\s*+(?P<then>.)")
+_THOUGHT_END, _ANSWER = regex.compile(f"{CLOSE}think{SEP}"), regex.compile(rf"\s*+{OPEN}response{SEP}")
+_PAST_THOUGHT = regex.compile(f"{OPEN}response{SEP}|{FRAME}")
+_PAST_CALL = regex.compile(rf"\s*+{FRAME}|\s++(?=[{OPEN}{END}])")
 
 
 class Parser:
@@ -105,3 +109,36 @@ class Parser:
         if text.strip():
             self._has_text, self._may_think = True, False
         return [Part("text", text)]
+
+
+class XtmlParser(Parser):
+    """Kimi K3's thought and answer are elements, and the prompt opens one of them."""
+
+    def _step(self, unread: Unread) -> list[Part]:
+        calls = self._calls
+        if calls and calls.is_inside:
+            return calls.read(unread)
+        if self._is_thinking:
+            return self._think(unread)
+        if not self._has_text and (markup := unread.peek(_PAST_CALL if self._has_called else _ANSWER)):
+            unread.take(markup.end())
+            return []
+        if not unread.is_plain:
+            if calls and calls.head(unread, unread.at):
+                return self._call(calls, unread)
+            if last := unread.peek(LAST):
+                unread.take(last.end())
+                return []
+        self._has_text = True
+        return [Part("text", unread.take())]
+
+    def _think(self, unread: Unread) -> list[Part]:
+        """A later element ends the thought only if nothing else does."""
+        if end := unread.peek(_THOUGHT_END):
+            unread.take(end.end())
+        elif not unread.peek(_PAST_THOUGHT):
+            return [Part("reasoning", unread.take())]
+        elif end := unread.search(_THOUGHT_END, unread.at):
+            return [Part("reasoning", unread.take(end.start()))]
+        self._is_thinking = False
+        return []

@@ -1,13 +1,10 @@
 """Text, token ids or a conversation in; checked token ids out, and what reads and constrains the reply."""
 
 import functools
-import re
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from ...checkpoints.folder import config_path, read_config, read_json
 from ..engine.kv_cache.prefix import joined_digests
@@ -15,28 +12,23 @@ from ..engine.messages import MAX_STOP_TOKENS, Capacity
 from .answers import answer_of
 from .caller import Caller
 from .constraints import Constraints
-from .conversation import Conversation, Json
+from .conversation import Conversation
 from .errors import ContextOverflow, InvalidRequest
+from .formats.base import ChatFormat
+from .formats.jinja import TemplateFormat
+from .formats.xtml import XTML_TOKENS, XtmlFormat
 from .grammar import Grammar
 from .grammar_cache import GrammarCache
 from .parameters import Parameters, Signature
 from .parser import Parser, Start
 from .sampling import Sampling, check_tokens
-from .syntax.base import Syntax
-from .syntax.glm import Glm
-from .syntax.granite import Granite
-from .syntax.kimi import Kimi
-from .syntax.unread import END_THINK, THINK, spell
 from .template import ChatTemplate
 from .text import Detokenizer
-from .thinking import LEVELS, thinking_variables
-from .tokenizer import TOKENIZER_FILES, ByteTokenizer, load_tokenizer
-from .turns import declared, turns_of
+from .tokenizer import TOKENIZER_FILES, ByteTokenizer, Tokenizer, load_tokenizer
 
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
-SYNTAXES: list[type[Syntax]] = [Kimi, Glm, Granite]
 MAX_CHARACTERS = 2**26  # of a prompt as its template renders it
-MAX_ARGUMENTS, MAX_REFERENCES = 50_000, 4096  # of all the tools together, and to them
+MAX_ARGUMENTS = 50_000  # of all the tools together
 
 Source = str | list[int] | Conversation
 
@@ -65,30 +57,19 @@ class Prompter:
             read_config(folder)  # of a folder's faults, an unsupported model is the one to report
         is_bare = may_lack_tokenizer and not any((folder / name).exists() for name in TOKENIZER_FILES)
         self.tokenizer = ByteTokenizer() if is_bare else load_tokenizer(folder)
-        self._template = ChatTemplate(folder, self.tokenizer, fallback=PLAIN_TEMPLATE if is_bare else None)
-        self.has_template = self._template.exists
+        template = ChatTemplate(folder, self.tokenizer, fallback=PLAIN_TEMPLATE if is_bare else None)
+        self._format = _format_of(config.get("model_type", ""), self.tokenizer, template)
+        self.has_template = template.exists or isinstance(self._format, XtmlFormat)
         # Each file may know an end-of-turn token that the others lack.
-        named = self.tokenizer.special_tokens.get(self._template.named_tokens.get("eos_token", ""))
+        named = self.tokenizer.special_tokens.get(template.named_tokens.get("eos_token", ""))
         configs = config, config.get("text_config") or {}, read_json(folder / "generation_config.json", optional=True)
-        listed = [self.tokenizer.end_tokens, *(each.get("eos_token_id") for each in configs)]
+        listed = [self.tokenizer.end_tokens, self._format.end_token, *(each.get("eos_token_id") for each in configs)]
         ends = [token for item in [named, *listed] for token in (item if isinstance(item, list) else [item])]
         self.end_tokens = {token for token in ends if isinstance(token, int)}
         if len(self.end_tokens) > MAX_STOP_TOKENS // 2:
             raise ValueError(f"{folder} has more than {MAX_STOP_TOKENS // 2} values of eos_token_id")
 
-        added, source = self.tokenizer.added_tokens, self._template.source
-
-        def speaks(markers: str) -> bool:
-            return spell(markers[0]) in source and all(spell(marker) in added for marker in markers)
-
-        self._syntax = next((each for each in SYNTAXES if speaks(each.MARKERS)), None)
-        self._thinks, self._loads_tools = speaks(END_THINK + THINK), "tool_reference" in source
-        self._levels = [
-            each for each in LEVELS if "reasoning_effort" in source and re.search(f"['\"]{each}['\"]", source)
-        ]
-        markers = (THINK + END_THINK) * self._thinks + (self._syntax.MARKERS if self._syntax else "")
-        self._markers = {added[spell(marker)]: marker for marker in markers}
-        self._thought_markers = {token: each for token, each in self._markers.items() if each in (THINK, END_THINK)}
+        self._markers = self._format.markers
         self._tokenizer_folder, self._grammars = "" if is_bare else str(folder.absolute()), dict[int, GrammarCache]()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,18 +88,18 @@ class Prompter:
         """Checks and tokenises everything, but for grammars, which are yet to be compiled. Slow for long prompts."""
         sampling.check(capacity)
         can_end, answer = any(token < capacity.vocab for token in self.end_tokens), answer_of(sampling)
-        constraints = Constraints(self._syntax, {each: token for token, each in self._markers.items()}, can_end)
-        of_bare = functools.cache(lambda: constraints.grammar(None, "closed", "", answer, sampling))  # they share one
+        constraints, bare = self._format.constraints(can_end), Constraints(None, {}, can_end)
+        of_bare = functools.cache(lambda: bare.grammar(None, "closed", "", answer, sampling))  # they share one
         prompts = []
         for source in sources:
             tokens, chat = array("i", self.encode(source, capacity, sampling)), None
             start, begun, tools, banned = None, "", {}, []
             if isinstance(source, Conversation):
-                chat, (start, begun) = source, self._start(source, tokens[-1])
+                chat, (start, begun) = source, self._format.start(source, tokens[-1])
                 if chat.choice[0] != "none":
                     tools = _signatures(chat)
                 elif chat.tools:
-                    banned = [*self._markers.keys() - self._thought_markers.keys()]
+                    banned = self._format.call_tokens
             grammar, unenforced = constraints.grammar(chat, start, begun, answer, sampling) if start else of_bare()
             start = "continued" if chat and not chat.separate_reasoning else start
             digests = joined_digests(caller.scope(sampling.cache_salt), tokens, capacity.page_size, capacity.lookahead)
@@ -130,9 +111,10 @@ class Prompter:
         param, keep = "messages" if isinstance(source, Conversation) else "prompt", sampling.truncate_prompt_tokens
         limit = capacity if keep is None else None
         if isinstance(source, Conversation):
+            source.response_format = source.response_format or sampling.response_format  # as ascua.Engine gives it
             tokens = self.tokenize(source, limit)
         elif isinstance(source, str):
-            self._check_text(len(source), limit, param)
+            self._check_text(limit, param, len(source))
             tokens = self.tokenizer.encode(source, add_special_tokens=sampling.add_special_tokens)
         else:
             tokens = source
@@ -149,81 +131,38 @@ class Prompter:
     def parser(self, prompt: Prompt, sampling: Sampling) -> Parser:
         starts_text = prompt.start not in (None, "continued")
         text = Detokenizer(self.tokenizer, starts_text=starts_text, shows_special=not sampling.skip_special_tokens)
-        calls = self._syntax(prompt.tools) if self._syntax and prompt.tools else None
-        markers = self._markers if calls else self._thought_markers if prompt.start else {}
-        strips = bool(self._syntax and self._syntax.STRIPS_TEXT)
-        return Parser(text, markers, calls, prompt.start or "continued", strips=strips)
+        if prompt.start is None:
+            return Parser(text, {}, None, "continued", strips=False)
+        return self._format.parser(text, prompt.start, prompt.tools)
 
     def tokenize(self, conversation: Conversation, capacity: Capacity | None = None) -> list[int]:
         """With a capacity, what clearly cannot fit is refused early."""
-        turns = turns_of(conversation.messages, has_thinking=self._thinks, loads_tools=self._loads_tools)
-        (mode, _), tools = conversation.choice, declared(conversation.tools, loads_tools=self._loads_tools)
-        self._check_text(_least_length(turns, tools), capacity, "messages")
-        variables = thinking_variables(conversation, self._levels)
-        for name in ("documents", "add_generation_prompt"):
-            variables |= {} if (value := getattr(conversation, name)) is None else {name: value}
-        if self._syntax:
-            tools = [] if mode == "none" and self._syntax.SPELT_OPENER else tools  # plain text cannot be banned
-            try:
-                variables |= self._syntax.prepare(turns, tools, self._template.hide)
-            except RecursionError:
-                raise InvalidRequest("A tool's parameters are nested too deeply.", "tools") from None
-        elif tools or any("tool_calls" in turn for turn in turns):
-            raise InvalidRequest("This model takes no tools: Ascua knows no form of calls in its template.", "tools")
-        prompt = self._render(conversation, turns, variables)
-        self._check_text(self._template.length(prompt), capacity, "messages")  # tools and arguments count too
-        return self.tokenizer.encode("", add_special_tokens=conversation.add_special_tokens) + self._template.encode(
-            prompt
-        )
-
-    def _render(self, conversation: Conversation, turns: list[Json], variables: Json) -> str:
-        if not conversation.is_continued:
-            return self._template.render(turns, variables)
-        if conversation.add_generation_prompt or conversation.messages[-1].tool_calls:
+        if conversation.is_continued and (conversation.add_generation_prompt or conversation.messages[-1].tool_calls):
             message = "A message cannot be continued if it has tool calls, or with add_generation_prompt."
             raise InvalidRequest(message, "continue_final_message")
-        if (thought := self._unfinished_thought(turns[-1])) is None:
-            return self._template.render_unfinished(turns, variables)
-        prompt = self._template.render(turns[:-1], variables | {"thinking": True, "enable_thinking": True})
-        return prompt + spell(THINK) * (not prompt.endswith(spell(THINK))) + self._template.hide(thought)
+        tokens = self._format.encode(conversation, functools.partial(self._check_text, capacity, "messages"))
+        return self.tokenizer.encode("", add_special_tokens=conversation.add_special_tokens) + tokens
 
-    def _unfinished_thought(self, turn: Json) -> str | None:
-        if not self._thinks or turn["role"] != "assistant":
-            return None
-        if turn["content"].startswith(spell(THINK)):
-            return turn["content"].removeprefix(spell(THINK))
-        return None if turn["content"] else turn.get("reasoning_content")
-
-    def _start(self, conversation: Conversation, last_token: int) -> tuple[Start, str]:
-        """Where the reply begins, and as much of its answer as the prompt has."""
-        if conversation.is_continued:
-            (turn,) = turns_of(conversation.messages[-1:], has_thinking=self._thinks, loads_tools=False)
-            return ("continued", turn["content"]) if self._unfinished_thought(turn) is None else ("open", "")
-        if self._markers.get(last_token) == THINK:
-            return "open", ""
-        return "optional" if self._thinks and self._markers.get(last_token) != END_THINK else "closed", ""
-
-    def _check_text(self, characters: int, capacity: Capacity | None, param: str) -> None:
-        """Refuses, without tokenising it, a text that cannot fit."""
-        if capacity and (least := characters // self.tokenizer.longest_token) >= capacity.max_context:
+    def _check_text(self, capacity: Capacity | None, param: str, characters: int, pieces: int = 0) -> None:
+        """Refuses, without tokenising it, a text that cannot fit. Each of its `pieces` has a token at least."""
+        if capacity and (least := max(pieces, characters // self.tokenizer.longest_token)) >= capacity.max_context:
             raise ContextOverflow.of(capacity.max_context, f"at least {least}", param)
         if characters > MAX_CHARACTERS:
             raise InvalidRequest(f"The text of {param} is over the limit of {MAX_CHARACTERS} characters.", param)
 
 
+def _format_of(model_type: str, tokenizer: Tokenizer, template: ChatTemplate) -> ChatFormat:
+    """The tokenizer decides, since Kimi K3's ranks are K2's and only the names of its added tokens differ."""
+    if all(marker in tokenizer.added_tokens for marker in XTML_TOKENS):
+        return XtmlFormat(tokenizer, has_medium=model_type == "kimi_k31")
+    if model_type in ("kimi_k3", "kimi_k31"):
+        template.why_absent = f"This model's tokenizer_config.json lacks its own {', '.join(XTML_TOKENS)}"
+    return TemplateFormat(tokenizer, template)
+
+
 @functools.cache
 def _read_once(folder: Path, may_lack_tokenizer: bool) -> Prompter:
     return Prompter(folder, may_lack_tokenizer=may_lack_tokenizer)
-
-
-def _least_length(turns: list[Json], tools: list[Json]) -> int:
-    """A tool is printed for each reference to it, after a search through all."""
-    contents = [turn["content"] for turn in turns]
-    names = [part["name"] for content in contents if isinstance(content, list) for part in content]
-    if len(names) > MAX_REFERENCES:
-        raise InvalidRequest(f"messages has over the limit of {MAX_REFERENCES} references to tools.", "messages")
-    sizes = {tool["function"]["name"]: len(msgspec.json.encode(tool)) // 4 for tool in tools if names}
-    return sum(map(len, contents)) + sum(sizes.get(name, 0) for name in names)
 
 
 def _signatures(conversation: Conversation) -> dict[str, Signature]:

@@ -30,6 +30,8 @@ class Markup(str):
 
 
 class ChatTemplate:
+    why_absent = "This model has no chat template"
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, fallback: str | None = None) -> None:
         self._tokenizer = tokenizer
         config = read_json(folder / "tokenizer_config.json", optional=True)
@@ -58,7 +60,7 @@ class ChatTemplate:
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """The prompt, to be given to `encode`."""
         if self._template is None:
-            raise InvalidRequest("This model has no chat template, so it takes a prompt and not messages.", "messages")
+            raise InvalidRequest(f"{self.why_absent}, so it takes a prompt and not messages.", "messages")
         try:
             given = {"add_generation_prompt": True} | self.hide(variables) | {"messages": self.hide(messages)}
             return self._template.render(given | self.named_tokens)

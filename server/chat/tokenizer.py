@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, with each token's exact bytes."""
 
 import base64
+import functools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -32,6 +33,15 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = False, plain: bool = False) -> list[int]:
         """With `plain`, text that spells a special token stays text."""
+
+    def encode_text(self, text: str) -> list[int]:
+        """With no added token at all. One that is not special is found even in plain text, unless it is cut in two."""
+        return [token for part in self._within_tags.split(text) for token in self.encode(part, plain=True)]
+
+    @functools.cached_property
+    def _within_tags(self) -> re.Pattern[str]:
+        tags = self.added_tokens.keys() - self.special_tokens.keys()
+        return re.compile("|".join(f"(?<={re.escape(tag[:1])})(?={re.escape(tag[1:])})" for tag in tags) or "(?!)")
 
     def spelling(self, token: int) -> bytes:
         """Empty for the spare rows that some models have past their vocabulary."""
@@ -103,6 +113,9 @@ class KimiTokenizer(Tokenizer):
             self._encoding.encode(part, allowed_special=allowed, disallowed_special=()) for part in self._cut(text)
         )
         return [token for piece in pieces for token in piece]
+
+    def encode_text(self, text: str) -> list[int]:
+        return [token for part in self._cut(text) for token in self._encoding.encode_ordinary(part)]
 
     def _cut(self, text: str) -> Iterator[str]:
         for part in (text[at : at + self.LONGEST_TEXT] for at in range(0, len(text), self.LONGEST_TEXT)):

@@ -13,15 +13,30 @@ def turns_of(messages: list[Message], *, has_thinking: bool, loads_tools: bool) 
     """A template that `loads_tools` prints them where a result refers to them."""
     turns = []
     for index, message in enumerate(messages):
-        parts = message.content if isinstance(message.content, list) else []
-        loads = loads_tools and message.role == "tool"
-        names = [part.name for part in parts if loads and part.type == "tool_reference"]
-        turn = _turn(message, _content(message, index, skips_references=loads), has_thinking)
+        if message.role in ("system", "developer") and message.tools and not message.content:
+            continue  # a template declares all tools at its start
+        names = references_of(message) if loads_tools else []
+        turn = turn_of(message, "\n".join(texts_of(message, index, skips_references=bool(names))), has_thinking)
         if names:
             turns.append(turn | {"content": [{"type": "tool_reference", "name": name} for name in names]})
         if turn["content"] or not names:
             turns.append(turn)
     return turns
+
+
+def references_of(message: Message) -> list[str | None]:
+    """The tools that a result loads."""
+    parts = message.content if message.role == "tool" and isinstance(message.content, list) else []
+    return [part.name for part in parts if part.type == "tool_reference"]
+
+
+def unfinished_thought(turn: Json) -> str | None:
+    """Of a turn that is to be continued, if that is where it stops."""
+    if turn["role"] != "assistant":
+        return None
+    if turn["content"].startswith("<think>"):
+        return turn["content"].removeprefix("<think>")
+    return None if turn["content"] else turn.get("reasoning_content")
 
 
 def declared(tools: list[Json], *, loads_tools: bool) -> list[Json]:
@@ -33,7 +48,7 @@ def _undeferred(function: Json) -> Json:
     return {key: value for key, value in function.items() if key != "defer_loading"}
 
 
-def _content(message: Message, index: int, *, skips_references: bool) -> str:
+def texts_of(message: Message, index: int, *, skips_references: bool = False) -> list[str]:
     def text(part: ContentPart, number: int) -> str | None:
         match part.type:
             case "text" | "input_text" | "output_text" if part.text is not None:
@@ -50,11 +65,11 @@ def _content(message: Message, index: int, *, skips_references: bool) -> str:
 
     content = message.content or message.refusal or ""
     if isinstance(content, str):
-        return content
-    return "\n".join(filter(None, (text(part, number) for number, part in enumerate(content))))
+        return [content]
+    return [*filter(None, (text(part, number) for number, part in enumerate(content)))]
 
 
-def _turn(message: Message, content: str, has_thinking: bool) -> Json:
+def turn_of(message: Message, content: str, has_thinking: bool) -> Json:
     reasoning = message.reasoning_content or message.reasoning
     is_inline = message.role == "assistant" and content.lstrip().startswith("<think>") and "</think>" in content
     if has_thinking and is_inline and not reasoning:  # as a server without a parser gave it

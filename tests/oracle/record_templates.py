@@ -19,7 +19,7 @@ for path in sorted(map(Path, sys.argv[1:]), key=lambda path: path.name):
     for length, (switch, (_, variables)) in itertools.product(LENGTHS, SWITCHES.items()):
         given = {"add_generation_prompt": length != UNFINISHED, "continue_final_message": length == UNFINISHED}
         given |= {"tools_ts_str": DECLARED} | variables
-        if path.stem == "GLM-5.3" and switch in ("off", "low"):  # it has this level, and cannot stop thinking
+        if path.stem.startswith("GLM-5.3") and switch in ("off", "low"):  # it has this level, and cannot stop thinking
             given["reasoning_effort"] = "low"
         (text,), _ = render_jinja_template([messages(form)[:length]], TOOLS, chat_template=path.read_text(), **given)
         hashes[f"{path.stem} {length} {switch}"] = hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple
 
+import msgspec
 import regex
 
 from ..conversation import Json
@@ -90,6 +91,10 @@ def arguments_rule(schema: Json) -> str:
     is_whole = not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}  # or others are listed elsewhere
     is_open = not is_whole or ("properties" not in schema and schema.keys() - {"type"})
     return json_rule({"type": "object"} | ({} if is_open else {"additionalProperties": False}) | schema)
+
+
+def json_string(text: str) -> str:
+    return msgspec.json.encode(text).decode()
 
 
 def literal(text: str) -> str:

@@ -8,8 +8,9 @@ import regex
 from ..conversation import Json, arguments_object
 from ..parameters import Signature
 from . import glm_grammar
-from .base import Part, Syntax
+from .base import Part, Syntax, json_string
 from .glm_grammar import CALL, END_CALL, END_KEY, END_VALUE, KEY, VALUE
+from .pairs import kind_of
 from .unread import END, END_THINK, ENDING, MARKED, Undecided, Unread
 
 _NAME = rf"{CALL}\s*+(?P<name>[^\s{MARKED}]{{1,1024}}+)\s*+(?P<rest>)"
@@ -21,7 +22,6 @@ _CLOSING = regex.compile(rf"{END_VALUE}?+\s*+(?P<then>.)")
 _SAMPLE = regex.compile(rf"\s*+{_NAME}(?:{_PAIR}[^{VALUE}{END_VALUE}{END}]*+{END_VALUE}[^{MARKED}]*+)++{END_CALL}")
 _STOP, _SPACE = regex.compile(f"[{END_VALUE}{CALL}{END}]"), regex.compile(r"\s*+(?P<then>.)")
 UNKNOWN = Signature({}, (), frozenset())
-_JSON_KINDS = {"n": "null", "t": "boolean", "f": "boolean", "[": "array", "{": "object", '"': "string"}
 
 
 class Glm(Syntax):
@@ -91,7 +91,7 @@ class Glm(Syntax):
         if not self._held:
             return []
         text, self._held = "".join(self._held), []
-        return [self._pair(text if self._types and "string" not in self._types else _dump(text)[:-1])]
+        return [self._pair(text if self._types and "string" not in self._types else json_string(text)[:-1])]
 
     def _next_key(self, unread: Unread) -> str | None:
         """One that is not yet given. If the tool lists it, one of the three markers around it may be missing."""
@@ -131,13 +131,13 @@ class Glm(Syntax):
 
     def _add(self, text: str) -> list[Part]:
         if self._held is None:
-            return [Part("arguments", _dump(text)[1:-1])]
+            return [Part("arguments", json_string(text)[1:-1])]
         self._key = self._key or ""  # text that belongs to no key is kept too
         self._held.append(text)
         if {*self._types, "null"} != {"string", "null"} or "null".startswith(whole := "".join(self._held)):
             return []
         self._held = None
-        return [self._pair(_dump(whole)[:-1])]
+        return [self._pair(json_string(whole)[:-1])]
 
     def _end_value(self) -> list[Part]:
         if self._held is None:
@@ -152,14 +152,14 @@ class Glm(Syntax):
         try:
             value = msgspec.json.format(text, indent=-1)
         except (ValueError, RecursionError):
-            return _dump(text)
-        kind = _JSON_KINDS.get(value[0], "integer" if value.lstrip("-").isdecimal() else "number")
+            return json_string(text)
+        kind = "integer" if value.lstrip("-").isdecimal() else kind_of(value)
         is_listed = kind in self._types or (kind == "integer" and "number" in self._types)
-        return value if kind != "string" and (is_listed or "string" not in self._types) else _dump(text)
+        return value if kind != "string" and (is_listed or "string" not in self._types) else json_string(text)
 
     def _pair(self, value: str) -> Part:
         separator, self._separator = self._separator, ","
-        return Part("arguments", f"{separator}{_dump(self._key or '')}:{value}")
+        return Part("arguments", f"{separator}{json_string(self._key or '')}:{value}")
 
 
 def _end_of_samples(unread: Unread) -> int | None:
@@ -171,7 +171,3 @@ def _end_of_samples(unread: Unread) -> int | None:
         return None
     ending = unread.peek(ENDING, end, far=True)
     return None if ending and not ending.partial else end
-
-
-def _dump(text: str) -> str:
-    return msgspec.json.encode(text).decode()

@@ -65,7 +65,10 @@ def test_tools_that_typescript_cannot_declare_are_json_and_depth_costs_nothing(t
 @needs_data
 @pytest.mark.parametrize(
     ("name", "levels"),
-    [("GLM-5.2", [None, None, "High", "High", "High", "Max"]), ("GLM-5.3", ["Low"] * 3 + ["High", "High", "Max"])],
+    [
+        ("GLM-5.2", [None, None, "High", "High", "High", "Max"]),
+        *((name, ["Low"] * 3 + ["High", "High", "Max"]) for name in ("GLM-5.3", "GLM-5.3-Flash")),
+    ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_has(tmp_path, name, levels):
     prompter = Prompter(write_family(tmp_path, None, template(name)))
@@ -75,7 +78,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_has(tmp_path, name, lev
 
 
 @needs_data
-@pytest.mark.parametrize("name", ["GLM-5.2", "GLM-5.3", "GLM-4.7", "Kimi-K2.5"])
+@pytest.mark.parametrize("name", ["GLM-5.2", "GLM-5.3", "GLM-5.3-Flash", "GLM-4.7", "Kimi-K2.5"])
 def test_a_deferred_tool_is_declared_where_it_is_loaded_or_else_from_the_start(tmp_path, name):
     prompter, tools = (
         Prompter(write_family(tmp_path, None, template(name))),
@@ -86,7 +89,7 @@ def test_a_deferred_tool_is_declared_where_it_is_loaded_or_else_from_the_start(t
         "content": [{"type": "tool_reference", "name": "late"}, {"type": "text", "text": "Found."}],
     }
     before, after = (rendered(prompter, messages=[{"role": "user"}, *more], tools=tools) for more in ([], [found]))
-    assert ("secret" in before) == (name not in ("GLM-5.2", "GLM-5.3"))
+    assert ("secret" in before) == (not name.startswith("GLM-5"))
     assert after.count("secret") == 1 and "Found." in after and "defer_loading" not in after
 
 

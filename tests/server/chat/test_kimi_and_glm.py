@@ -6,10 +6,14 @@ import shutil
 
 import pytest
 
+from ascua.server.chat.caller import Caller
+from ascua.server.chat.completion import Completion, ToolCall
 from ascua.server.chat.conversation import Conversation
 from ascua.server.chat.fields import parse_fields
 from ascua.server.chat.prompts import Prompter
+from ascua.server.chat.sampling import Sampling
 from ascua.server.engine.messages import Capacity
+from support.agents import ADDED, SECTION, kimi_calls, tool
 from support.published import DATA, needs_data
 
 WORDS = ["火", "火花", "火a", "Hello", "World", "HelloWorld", " it's", "123", "1234", " !\n", "  "]
@@ -91,3 +95,22 @@ def test_the_published_templates_render_a_conversation(folder, name, ending):
     tokens = prompter.encode(parse_fields({"messages": messages}, Conversation), CAPACITY)
     prompt = b"".join(map(prompter.tokenizer.spelling, tokens)).decode()
     assert prompt.endswith(ending) and all(text in prompt for text in roles.values()) and "None" not in prompt
+
+
+def test_a_kimi_without_thought_markers_calls_tools_and_ignores_efforts(folder):
+    """As Kimi-Linear is. Its tools are declared in JSON."""
+    names = dict(enumerate(["[BOS]", "[EOS]", "<|im_end|>", *ADDED[:5]], len(PIECES)))
+    added = {id: {"content": text, "special": text not in ADDED} for id, text in names.items()}
+    template = "{{ tools | tojson(separators=(',', ':')) }}{{ messages[0].content }}<|im_end|>"
+    template += f"{{% if messages[0].tool_calls %}}{SECTION}{{% endif %}}"
+    config = {"added_tokens_decoder": added, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool("ls")], "reasoning_effort": "high"}
+    prompter, sampling = Prompter(folder), Sampling(thinking_token_budget=1)
+    (prompt,) = prompter.prepare([parse_fields(fields, Conversation)], sampling, CAPACITY, Caller())
+    declared = json.dumps([tool("ls")], separators=(",", ":"), sort_keys=True)
+    assert prompter.tokenizer.decode(prompt.tokens) == f"{declared}Hi<|im_end|>" and prompt.grammar is None
+    parser = prompter.parser(prompt, sampling)
+    tokens = prompter.tokenizer.encode("<think>a</think>" + kimi_calls(("functions.ls:0", "{}")))
+    whole = Completion(0, [part for token in tokens for part in parser.add(token)] + parser.finish(is_cut=False))
+    assert (whole.reasoning, whole.text, whole.tool_calls) == ("", "<think>a</think>", [ToolCall("ls", "{}")])
