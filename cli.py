@@ -13,6 +13,7 @@ from .flags import (
     add_engine_flags,
     add_options,
     fields_of,
+    number,
     numbers,
     options_of,
     warn_of_ignored_variables,
@@ -121,12 +122,19 @@ def _add_bench_flags(bench: Command) -> None:
     bench.parser.add_argument("url", nargs="?", default=url, help=f"the server, with or without /v1 ({url})")
     bench.add("served_name", str, None, "the model to ask for (the first that the server lists)", "--model")
     bench.add("api_key", str, None, "a bearer key")
-    bench.add("traffic", str, "fixed", "what the clients send", choices=("fixed", "shared-prefix", "agent"))
-    bench.add("concurrency", numbers(whole_number(1, 10_000)), "1,4,16", "the numbers of clients to try")
-    bench.add("requests", whole_number(1), 4, "that each client sends; in agent traffic, the turns of its session")
-    bench.add("input_tokens", whole_number(1), 256, "the new tokens in each prompt")
-    bench.add("output_tokens", whole_number(1), 64, "and in each reply")
-    bench.add("prefix_tokens", whole_number(1), 1024, "what all prompts begin with, unless traffic is fixed")
+    bench.add("traffic", str, None, "what the clients send (fixed)", choices=("fixed", "shared-prefix", "agent"))
+    clients = "the numbers of clients to try (1,4,16; or one for each of a trace's conversations)"
+    bench.add("concurrency", numbers(whole_number(1, 10_000)), None, clients)
+    bench.add("requests", whole_number(1), None, "that each client sends; in agent traffic, its session's turns (4)")
+    bench.add("input_tokens", whole_number(1), None, "the new tokens in each prompt (256)")
+    bench.add("output_tokens", whole_number(1), None, "and in each reply (64)")
+    bench.add("prefix_tokens", whole_number(1), None, "what all prompts begin with, unless traffic is fixed (1024)")
+    bench.add("trace", Path, None, "replay this recorded traffic instead: JSONL, in Mooncake's format or WEKA's")
+    bench.add("time_scale", number(0, 1000), None, "multiplies the trace's times; 0 leaves no pauses (1)")
+    bench.add("length_scale", number(0.0001, 100), None, "multiplies its prompts, replies and shared prefixes (1)")
+    bench.add("max_pause", number(0, 10**6), None, "the most seconds between a reply and its session's next request")
+    bench.add("clip_tokens", whole_number(2, 2**24), None, "the most in a prompt and its reply together")
+    bench.add("duration", whole_number(1, 10**8), None, "seconds after which no more of the trace is sent")
     bench.add("seed", whole_number(0), None, "of the prompts (a new one, so that no run finds another's in a cache)")
     bench.add("timeout", whole_number(1), 600, "seconds of silence after which a request has failed")
     bench.add("out", Path, "bench-results", "the folder for the JSON and the plot")
@@ -210,9 +218,9 @@ def _sweep(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    from .bench.load.run import Load, bench
+    from .bench.load.run import Load, bench, load_of
 
-    if not bench(Load(**fields_of(Load, arguments))):
+    if not bench(load_of(fields_of(Load, arguments))):
         sys.exit("ascua: some requests failed")
 
 

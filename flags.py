@@ -112,6 +112,15 @@ def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     return read
 
 
+def number(least: float, most: float) -> Callable[[str], float]:
+    def decimal(text: str) -> float:  # argparse's errors use its name
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be a number from {least} to {most}, not {text!r}")
+        return float(text)
+
+    return decimal
+
+
 def numbers[T](read: Callable[[str], T]) -> Callable[[str], list[T]]:
     def list_of_numbers(text: str) -> list[T]:  # argparse's errors use its name
         return list(dict.fromkeys(map(read, text.split(","))))

@@ -1,21 +1,17 @@
 """Reads a user's file into the passages that a model is to predict."""
 
-import io
 import itertools
-import json
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from ...server.chat.conversation import Conversation
 from ...server.chat.fields import parse_fields
 from ...server.chat.prompts import Prompter
+from ..support.files import read_json_lines, read_text
 
-MOST_BYTES = 256 << 20
 SHAPES = 'it needs "text", "messages", "prompt" and "completion", or "question" and "answer"'
 
 
@@ -33,16 +29,10 @@ class Example:
 
 def read_examples(path: Path, prompter: Prompter, context: int, limit: int | None) -> list[Example]:
     """A file is JSONL if its name says so, and otherwise one text."""
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB; give a sample of it")
-    content = path.read_bytes()
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not text in UTF-8; save it as UTF-8") from None
     is_jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     reader = _Reader(prompter, context)
-    if examples := list(itertools.islice(reader.lines(path, text) if is_jsonl else reader.windows(text), limit)):
+    found = read_json_lines(path, reader.record) if is_jsonl else reader.windows(read_text(path))
+    if examples := list(itertools.islice(found, limit)):
         return examples
     raise ValueError(f"{path} has nothing to predict")
 
@@ -52,16 +42,6 @@ class _Reader:
     prompter: Prompter
     context: int
 
-    def lines(self, path: Path, text: str) -> Iterator[Example]:
-        for number, line in enumerate(text.split("\n"), 1):
-            try:
-                if line := line.removeprefix("\ufeff").strip():  # files that were joined have a mark in the middle
-                    yield from self._record(msgspec.json.decode(line))
-            except msgspec.DecodeError as error:
-                raise ValueError(f"{path}, line {number}: not one whole JSON object ({error})") from None
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
-
     def windows(self, text: str) -> Iterator[Example]:
         """The second half of each is scored, so that every prediction has some context."""
         start, tokens = self.prompter.tokenizer.encode("", add_special_tokens=True), self._plain(text)
@@ -69,7 +49,7 @@ class _Reader:
         for window in (tokens[at : at + size] for at in range(0, len(tokens) - 1, size)):
             yield Example(Passage(start + window[: len(window) // 2], window[len(window) // 2 :]))
 
-    def _record(self, record: Any) -> Iterator[Example]:
+    def record(self, record: Any) -> Iterator[Example]:
         match record:
             case {"messages": [*earlier, {"role": "assistant", "content": str(reply)}]}:
                 yield Example(self._reply(record | {"messages": earlier}, reply))

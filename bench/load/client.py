@@ -68,7 +68,7 @@ async def ask(
     else:
         fields["prompt"] = "".join(turns)
     headers = {"content-type": "application/json"} | ({"x-session-affinity": session} if session else {})
-    body, reply = msgspec.json.encode(fields), Reply(time.perf_counter())
+    body, reply = msgspec.json.encode(fields), Reply(time.perf_counter(), asked_tokens=tokens)
     try:
         async with http.post(server.url(server.route), data=body, headers=headers, allow_redirects=False) as response:
             await require_success(response)

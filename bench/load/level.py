@@ -39,9 +39,10 @@ class Level:
     request_ms: Spread | None
     client_cpu: float  # the share of one core that the clients took
     tokens_per_step: float | None = None  # with drafts, if the server's metrics say
+    best_cached_tokens: int | None = None  # of a trace: what a cache without limit could have served
 
 
-def summarise(replies: list[Reply], concurrency: int, asked_tokens: int, cpu_seconds: float) -> Level:
+def summarise(replies: list[Reply], concurrency: int, cpu_seconds: float) -> Level:
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     good = [reply for reply in replies if not reply.failure]
     firsts, token_gaps, event_gaps = [], [], []
@@ -58,7 +59,7 @@ def summarise(replies: list[Reply], concurrency: int, asked_tokens: int, cpu_sec
         seconds=seconds,
         requests=len(replies),
         failures=dict(Counter(str(reply.failure) for reply in replies if reply.failure).most_common()),
-        short_replies=sum(reply.output_tokens < asked_tokens for reply in good),
+        short_replies=sum(reply.output_tokens < reply.asked_tokens for reply in good),
         prompt_tokens=prompt,
         cached_tokens=sum(cached) if cached else None,
         output_tokens=output,

@@ -53,6 +53,7 @@ class Reply:
     sent: float
     ended: float = 0.0
     failure: Failure | None = None
+    asked_tokens: int = 0
     _usage: _Usage = field(default_factory=_Usage)
     _events: list[tuple[float, str, int | None]] = field(default_factory=list)  # when, the text, and the tokens so far
     _shows_reasoning: bool = False

@@ -49,6 +49,10 @@ def _notes(level: Level) -> list[str]:
     notes = [f"{count} failed: {reason}" for reason, count in level.failures.items()]
     if len(notes) > MOST_REASONS:
         notes[MOST_REASONS:] = ["more failed for other reasons, which the JSON lists"]
+    if level.best_cached_tokens is not None and level.prompt_tokens:
+        best = f"a cache without limit could serve {level.best_cached_tokens / level.prompt_tokens:.1%}"
+        hits = "not reported" if level.cached_tokens is None else f"{level.cached_tokens / level.prompt_tokens:.1%}"
+        notes.append(f"the cache's hit rate was {hits}; {best}")
     if level.tokens_per_step:
         notes.append(f"{level.tokens_per_step:.2f} tokens per step with drafts, by the server's metrics")
     if level.short_replies:

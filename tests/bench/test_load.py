@@ -183,7 +183,7 @@ def test_failures_are_counted_apart(tmp_path, capsys):
 
 
 def reply_of(events):
-    reply = Reply(sent=0.0, ended=2.0)
+    reply = Reply(sent=0.0, ended=2.0, asked_tokens=8)
     for now, event in events:
         reply.add(json.dumps(event).encode(), now)
     return reply
@@ -203,13 +203,13 @@ STEADY = {  # after a second, a token every 10 ms
 
 @pytest.mark.parametrize("name", STEADY)
 def test_the_pace_is_the_same_however_tokens_are_packed(name):
-    level = summarise([reply_of(STEADY[name])], 1, 64, 0.0)
+    level = summarise([reply_of(STEADY[name])], 1, 0.0)
     assert level.first_token_ms.p50 == 1000
     assert (level.between_tokens_ms.mean, level.between_tokens_ms.max) == pytest.approx((10, 10))
 
 
 def test_rates_leave_out_failed_requests_but_not_their_time():
     failed = Reply(sent=1.0, ended=4.0, failure=Failure("HTTP 429"))
-    level = summarise([reply_of(STEADY["counted"]), failed], 2, 8, 0.0)
+    level = summarise([reply_of(STEADY["counted"]), failed], 2, 0.0)
     assert (level.output_tokens_per_second, level.requests_per_second, level.short_replies) == (2, 0.25, 0)
     assert level.between_events_ms.max == pytest.approx(50)
