@@ -17,7 +17,7 @@ from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors, layer_of
 log = logging.getLogger(__name__)
 
 NOT_NEEDED = {
-    "vision": re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector)\..*"),
+    "vision": re.compile(r"(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector)\..*"),
     "stored rotary frequencies": re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"),
     "scales for activations or the cache": re.compile(
         r".*[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)"
@@ -33,6 +33,8 @@ def open_checkpoint(folder: Path, config: Config) -> Checkpoint:
     found = open_converted(folder) if (folder / MANIFEST).exists() else open_published(folder, shapes)
     if config.tied_head and (either := found.get(EMBEDDING) or found.get(HEAD)):
         found = dict.fromkeys((EMBEDDING, HEAD), either) | found
+    for name in (name for name in shapes if name.endswith(".A_log") and name in found):
+        found[name] = replace(found[name], shape=min(found[name].shape, shapes[name]))  # K3 pads its heads to 128
     needed = _pick(folder, found, shapes)
     _report_unused(folder, sorted(found.keys() - needed.keys()), config)
     return needed

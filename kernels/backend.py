@@ -11,6 +11,7 @@ from .paged_attention import PagedAttention
 from .prefill_attention import PrefillAttention, take_none
 from .routing import ChooseExperts, SortByExpert
 from .sparse_attention import SparseAttention
+from .stream_weights import StreamWeights
 from .token_selection import TokenSelection
 from .weights import Weights
 
@@ -29,5 +30,6 @@ class Kernels:
     # It reads plain weights as they were loaded, so only kernels whose `arrange` leaves those alone can have one.
     prefill_attention: PrefillAttention = take_none
     sparse_attention: SparseAttention
+    stream_weights: StreamWeights
     token_selection: TokenSelection
     delta_rule: DeltaRule

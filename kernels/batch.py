@@ -16,6 +16,27 @@ Rows = TypeVar("Rows")  # a tree of arrays, each [tokens, ...]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class StateBatch:
+    """What recurrent layers need to know of each sequence, [S] each. model/recurrence.py has the scheme."""
+
+    folded: jax.Array  # tokens in the source state. The slot's log has the rest, up to the first new row
+    source: jax.Array  # ignored if no token is folded
+    sure: jax.Array  # tokens in the target state; at least all before the first new row
+    target: jax.Array  # may be its own source, but no other sequence's source or target
+    snapshot_at: jax.Array  # if it is past `folded` and not past `sure`, the state of so many tokens is stored too
+    snapshot: jax.Array  # there, unless this is negative
+    # Rows from all the logs together, which sizes the layers' arrays. None allows for every log to be full.
+    most_replayed: int | None = field(default=None, metadata={"static": True})
+
+    @staticmethod
+    def all_sure(batch: "Batch") -> "StateBatch":
+        """Each sequence goes on from the state with its slot's number."""
+        ends, slots, none = batch.context_lengths, batch.slots, jnp.full_like(batch.slots, -1)
+        return StateBatch(ends - jnp.diff(batch.query_starts), slots, ends, slots, none, none, most_replayed=0)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Batch:
     """S sequences whose new tokens lie one after another in `tokens` rows. All arrays are int32.
 
@@ -29,6 +50,7 @@ class Batch:
     slots: jax.Array  # [S]: each sequence's row of the page table
     page_table: jax.Array  # [slots, most pages]: entries past a context's end are stale, but inside the pool
     tokens: int = field(metadata={"static": True})
+    states: StateBatch | None = None  # None: StateBatch.all_sure
 
     def sequence_of_rows(self) -> jax.Array:
         """[tokens]: the sequence that owns each row. Padding rows get the last one."""

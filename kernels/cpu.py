@@ -16,6 +16,7 @@ from .native.build import THIS_CPU, BuildError, build
 from .paged_attention.cpu import paged_attention
 from .routing.reference import choose_experts, sort_by_expert
 from .sparse_attention.cpu import sparse_attention
+from .stream_weights.reference import stream_weights
 from .token_selection.cpu import token_selection
 
 __all__ = ["BuildError", "kernels"]
@@ -45,6 +46,7 @@ def kernels(target: Sequence[str] = THIS_CPU) -> Kernels:
         paged_attention=partial(paged_attention, register("paged_attention")),
         latent_attention=partial(latent_attention, register("latent_attention")),
         sparse_attention=partial(sparse_attention, register("sparse_attention")),
+        stream_weights=stream_weights,
         token_selection=partial(token_selection, register("token_selection")),
         delta_rule=delta_rule,
     )

@@ -19,6 +19,7 @@ from .prefill_attention.hopper import prefill_attention
 from .routing.hopper_choose import choose_experts
 from .routing.hopper_sort import sort_by_expert
 from .sparse_attention.hopper import sparse_attention
+from .stream_weights.hopper import stream_weights
 from .token_selection.hopper import token_selection
 
 # The interpreter runs blocks one after another. A few are quicker, and give each block several items of work.
@@ -45,6 +46,7 @@ def kernels(interpret: bool = False) -> Kernels:
         latent_attention=_jitting(partial(latent_attention, **options)),
         prefill_attention=partial(prefill_attention, **options),
         sparse_attention=_jitting(partial(sparse_attention, **options)),
+        stream_weights=jax.jit(partial(stream_weights, **options), static_argnums=5),
         token_selection=_jitting(partial(token_selection, **options)),
         delta_rule=delta_rule,
     )

@@ -11,6 +11,7 @@ from .latent_attention.reference import latent_attention
 from .paged_attention.reference import paged_attention
 from .routing.reference import choose_experts, sort_by_expert
 from .sparse_attention.reference import sparse_attention
+from .stream_weights.reference import stream_weights
 from .token_selection.reference import token_selection
 
 _GROUPED_MATMUL = partial(unfused.grouped_matmul, grouped_matmul)
@@ -27,6 +28,7 @@ def kernels() -> Kernels:
         paged_attention=paged_attention,
         latent_attention=latent_attention,
         sparse_attention=sparse_attention,
+        stream_weights=stream_weights,
         token_selection=token_selection,
         delta_rule=delta_rule,
     )

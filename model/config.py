@@ -31,6 +31,18 @@ class Latent:
     value_dim: int
     scale: float
     norm_eps: float
+    is_gated: bool = False  # whether the heads' output is, by a projection of the input
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Kimi Delta Attention."""
+
+    heads: int
+    dim: int
+    taps: int  # of the convolutions
+    floor: float | None  # of a token's log-decay
+    has_full_gate: bool  # or it is of low rank, as the decay is
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,24 @@ class Indexer:
     heads: int
     dim: int
     top: int
+    pool: int = 1  # tokens that share a key
+    norm_eps: float = 1e-6
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Hyper-connections (mHC): several residual streams, which each sublayer mixes."""
+
+    count: int
+    rounds: int  # of Sinkhorn's normalisation
+    eps: float
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Attention residuals: a sublayer attends to the sums of earlier blocks of layers."""
+
+    size: int  # in layers
 
 
 @dataclass(frozen=True)
@@ -48,12 +78,15 @@ class Routing:
     shared_width: int = 0  # of the MLP that every token also goes through
     sigmoid_scale: float | None = None  # None: a softmax over the chosen experts, with no bias
     skew: float = 0  # for experiments: expert i loses skew * ln(1 + i) standard deviations of a token's scores
+    latent: int = 0  # if the routed experts work in a projection of the input, its width
+    norms_latent: bool = False  # their sum
 
 
 @dataclass(frozen=True)
 class LayerKind:
     has_experts: bool
     has_indexer: bool  # in a sparse model, a layer without one reuses the last choice
+    is_recurrent: bool = False  # it has Delta's state for each request, and no pages
 
 
 @dataclass(frozen=True)
@@ -86,7 +119,7 @@ class Config:
     tied_head: bool
     layers: tuple[LayerKind, ...]
     unused_layers: range  # on disk, but not run: those for drafting, and any that were cut off
-    rope: Rope
+    rope: Rope | None
     attention: GroupedQuery | Latent
     indexer: Indexer | None
     mlp_width: int
@@ -94,5 +127,9 @@ class Config:
     embedding_scale: float
     residual_scale: float
     logit_scale: float
+    delta: Delta | None = None  # of the recurrent layers
+    residual: Streams | Blocks | None = None  # None: one running sum
+    gate_limit: float | None = None  # as in the kernels' Activation, like the next
+    gate_bounds: tuple[float, float] | None = None
     mtp: Head | None = None  # that the checkpoint should have
     head: Head | None = None  # that is run

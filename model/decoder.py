@@ -19,7 +19,8 @@ from .drafts.eagle import Eagle
 from .drafts.mtp import Mtp
 from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
-from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step
+from .layers.residual import connect
+from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step, index_heads
 
 LONGEST_PERIOD = 8  # layers
 
@@ -68,13 +69,14 @@ class Decoder(nnx.Module):
         top, vocab = Stack(("",), layout), layout.spread("embedding_vocab", config.vocab)
         # Apart from the head even when the two are tied, as kernels reorder and quantise the head.
         self.embedding = Table(top, {"model.embed_tokens.weight": (vocab, config.hidden)})
+        self.residual = connect(top, config, "output", dtype)
         self.norm = Norm(top, "model.norm", config.hidden, config.norm_eps)
         self.head = projection(top, config.hidden, {"lm_head": layout.spread("head_vocab", config.vocab)})
         self.drafter = config.head and (Eagle if config.head.taps else Mtp)(config.head, config.vocab, layout, dtype)
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec.of(self.config, self.layout, self.kv_dtype)
+        return CacheSpec.of(self.config, self.layout, self.kv_dtype, self.dtype)
 
     def __call__(
         self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels, may_write: jax.Array | None = None
@@ -89,15 +91,14 @@ class Decoder(nnx.Module):
             config.head.taps if config.head else (),
         )
         embeddings = self._embed(tokens) * config.embedding_scale
-        carry = Carry(
-            embeddings, self._memory(config, pool._replace(draft=None), len(tokens)), jnp.zeros(len(order), jnp.int32)
-        )
-        inputs = {0: carry.residual}  # by layer
+        memory = self._memory(config, pool._replace(draft=None), len(tokens))
+        carry = Carry(self.residual.start(embeddings), memory, jnp.zeros(len(order), jnp.int32))
+        inputs = {0: embeddings}  # by layer
         for start, end in itertools.pairwise(sorted({0, *taps, len(order)})):
             done = [jnp.int32(order[:start].count(stack)) for stack in range(len(self.stacks))]
             carry = self._run(order[start:end], done, step, 0, carry)
-            inputs[end] = carry.residual
-        hidden = self.norm(carry.residual, 0, self.dtype)
+            inputs[end] = self.residual.tap(carry.stream)
+        hidden = self.norm(self.residual.finish(carry.stream), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
         return Passed(hidden, carry.memory.pool._replace(draft=pool.draft), carry.load, states)
 
@@ -138,7 +139,8 @@ class Decoder(nnx.Module):
 
     def _memory(self, config: Config, pool: Pool, tokens: int) -> Memory:
         counts = jnp.zeros(tokens, jnp.int32) if self.layout.mesh.cp > 1 else None
-        return Memory(pool, config.indexer and Choice(jnp.zeros((tokens, config.indexer.top), jnp.int32), counts))
+        heads = index_heads(config)
+        return Memory(pool, heads and Choice(jnp.zeros((tokens, heads.width), jnp.int32), counts))
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         vocab = self.embedding.source.parts[0][1][0]
@@ -155,8 +157,10 @@ class Decoder(nnx.Module):
         """
         done = [count + turn * order.count(stack) for stack, count in enumerate(done)]
         if len(order) == 1:
-            indexers = sum(count * stack.kind.has_indexer for count, stack in zip(done, self.stacks, strict=True))
-            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers)))
+            kinds = [(count, stack.kind) for count, stack in zip(done, self.stacks, strict=True)]
+            indexers = sum(count for count, kind in kinds if kind.has_indexer)
+            paged = sum(count for count, kind in kinds if not kind.is_recurrent)
+            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers, paged)))
             return self.stacks[order[0]](carry, at, step)
         for body, times in find_repeats(order):
             carry = jax.lax.fori_loop(0, times, functools.partial(self._run, body, done, step), carry)

@@ -3,20 +3,27 @@
 from dataclasses import replace
 from typing import Any
 
+from . import hybrids
 from .config import Config, GroupedQuery, Head, Indexer, Latent, LayerKind, Rope, Routing
 from .fields import Fields
 from .layers.rope import latent_logit_gain, parse_rope
 
 LATENT_FAMILIES = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "kimi_k25")
-FAMILIES = ("glm4_moe", "granitemoe", "llama", *LATENT_FAMILIES)
+FAMILIES = ("glm4_moe", "granitemoe", "llama", *LATENT_FAMILIES, *hybrids.FAMILIES)
+WRAPPERS = ("glm5_next", "kimi_k25", "kimi_k3", "kimi_k31")  # the decoder's fields are in text_config
 
 # What transformers takes for a field that a config leaves out, where that is not the same in every family.
 DEEPSEEK = {"first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
 GLM = DEEPSEEK | {"rms_norm_eps": 1e-5, "num_nextn_predict_layers": 1}
+KIMI_LINEAR = DEEPSEEK | {"first_k_dense_replace": 1, "routed_scaling_factor": 2.446}
+KIMI_LINEAR |= {"rms_norm_eps": 1e-5, "max_position_embeddings": 2**20}
 DEFAULTS = dict.fromkeys(LATENT_FAMILIES, DEEPSEEK) | {
     "glm4_moe": GLM | {"first_k_dense_replace": 1, "routed_scaling_factor": 1},
     "glm4_moe_lite": GLM | {"first_k_dense_replace": 1, "routed_scaling_factor": 1.8},
     "glm_moe_dsa": GLM,
+    "glm5_next": GLM | {"max_position_embeddings": 2**20, "index_kpool": 16},
+    "kimi_linear": KIMI_LINEAR,
+    **dict.fromkeys(("kimi_k3", "kimi_k31"), KIMI_LINEAR | {"n_shared_experts": 2, "routed_scaling_factor": 1}),
 }
 
 
@@ -26,9 +33,14 @@ def parse_config(raw: Any, layers: int | None = None) -> Config:
     family = fields.raw.get("model_type")
     if family not in FAMILIES:
         raise ValueError(f"model_type {family!r} is not supported; Ascua serves {', '.join(sorted(FAMILIES))}")
-    own = fields.section("text_config") if family == "kimi_k25" else fields
+    own = fields.section("text_config") if family in WRAPPERS else fields
     fields = Fields({**DEFAULTS.get(family, {}), **own.given}, "the config")
-    fields.require(hidden_act="silu", mlp_bias=False)
+    is_hybrid = family in hybrids.FAMILIES
+    if family in hybrids.KIMI:
+        fields = hybrids.with_kimi_names(fields)
+    else:
+        fields.require(hidden_act="silu")
+    fields.require(mlp_bias=False)
 
     stored = fields.count("num_hidden_layers")
     if layers and layers > stored:
@@ -36,11 +48,15 @@ def parse_config(raw: Any, layers: int | None = None) -> Config:
     norm_eps = fields.number("rms_norm_eps", 1e-6)
     # Moonshot's code fixes that of the latent norms. So does transformers for GLM, but Z.ai trains with the config's.
     latent_eps = norm_eps if family.startswith("glm") else 1e-6
-    attention, rope = (
-        read_latent(fields, latent_eps) if family in LATENT_FAMILIES else read_grouped_query(fields, family)
-    )
+    if is_hybrid:
+        attention, rope = _latent(fields, latent_eps, fields.count("qk_rope_head_dim", 0)), None
+    elif family in LATENT_FAMILIES:
+        attention, rope = read_latent(fields, latent_eps)
+    else:
+        attention, rope = read_grouped_query(fields, family)
     routing, has_experts = _routing(fields, family, stored)
-    indexer, has_indexer = _indexer(fields, stored) if family == "glm_moe_dsa" else (None, [False] * stored)
+    is_recurrent = hybrids.recurrent_layers(fields, family, stored) if is_hybrid else [False] * stored
+    indexer, has_indexer = _indexer(fields, family, is_recurrent)
     config = Config(
         family=family,
         vocab=fields.count("vocab_size"),
@@ -48,7 +64,7 @@ def parse_config(raw: Any, layers: int | None = None) -> Config:
         max_context=fields.count("max_position_embeddings", 2048),
         norm_eps=norm_eps,
         tied_head=fields.switch("tie_word_embeddings"),
-        layers=tuple(map(LayerKind, has_experts, has_indexer))[:layers],
+        layers=tuple(map(LayerKind, has_experts, has_indexer, is_recurrent))[:layers],
         unused_layers=range(layers or stored, stored + fields.count("num_nextn_predict_layers", 0)),
         rope=rope,
         attention=attention,
@@ -59,9 +75,11 @@ def parse_config(raw: Any, layers: int | None = None) -> Config:
         residual_scale=fields.number("residual_multiplier", 1),
         logit_scale=1 / fields.number("logits_scaling", 1),
     )
+    if is_hybrid:
+        config = (hybrids.read_kimi if family in hybrids.KIMI else hybrids.read_glm)(fields, config)
     if not (family.startswith("glm") and fields.count("num_nextn_predict_layers", 0)):
         return config
-    alone = replace(config, layers=(LayerKind(has_experts=True, has_indexer=bool(indexer)),))
+    alone = replace(config, layers=(LayerKind(has_experts=True, has_indexer=bool(indexer)),), delta=None, residual=None)
     shares_choice = bool(indexer) and fields.switch("index_share_for_mtp_iteration")
     return replace(config, mtp=Head(alone, f"model.layers.{stored}.", shares_choice))
 
@@ -77,20 +95,25 @@ def read_grouped_query(fields: Fields, family: str) -> tuple[GroupedQuery, Rope]
 
 
 def read_latent(fields: Fields, norm_eps: float) -> tuple[Latent, Rope]:
+    fields.require(partial_rotary_factor=1)
+    attention = _latent(fields, norm_eps, fields.count("qk_rope_head_dim"), latent_logit_gain(fields))
+    return attention, parse_rope(fields, attention.rotary_dim, interleaved=fields.switch("rope_interleave", True))
+
+
+def _latent(fields: Fields, norm_eps: float, rotary: int, gain: float = 1) -> Latent:
     """head_dim and num_key_value_heads mean nothing here, and differ between releases of one shape."""
-    fields.require(attention_bias=False, partial_rotary_factor=1)
-    plain, rotary = fields.count("qk_nope_head_dim"), fields.count("qk_rope_head_dim")
-    attention = Latent(
+    fields.require(attention_bias=False)
+    plain = fields.count("qk_nope_head_dim")
+    return Latent(
         heads=fields.count("num_attention_heads"),
         query_rank=fields.count("q_lora_rank", 0),
         rank=fields.count("kv_lora_rank"),
         plain_dim=plain,
         rotary_dim=rotary,
         value_dim=fields.count("v_head_dim"),
-        scale=(plain + rotary) ** -0.5 * latent_logit_gain(fields),
+        scale=(plain + rotary) ** -0.5 * gain,
         norm_eps=norm_eps,
     )
-    return attention, parse_rope(fields, rotary, interleaved=fields.switch("rope_interleave", True))
 
 
 def _routing(fields: Fields, family: str, layers: int) -> tuple[Routing | None, list[bool]]:
@@ -116,13 +139,20 @@ def _routing(fields: Fields, family: str, layers: int) -> tuple[Routing | None, 
         listed = fields.each_layer("mlp_layer_types", layers, "dense", "sparse")
         has_experts = listed or [layer >= dense for layer in range(layers)]
     if routing.per_token > routing.experts:
-        raise ValueError(f"num_experts_per_tok is {routing.per_token}, but there are {routing.experts} experts")
+        name = fields.name("num_experts_per_tok")
+        raise ValueError(f"{name} is {routing.per_token}, but there are {routing.experts} experts")
     return routing, has_experts
 
 
-def _indexer(fields: Fields, layers: int) -> tuple[Indexer, list[bool]]:
+def _indexer(fields: Fields, family: str, is_recurrent: list[bool]) -> tuple[Indexer | None, list[bool]]:
     """Also gives which layers have one."""
-    fields.require(rope_interleave=True, indexer_rope_interleave=True)
+    layers, has_pages = len(is_recurrent), [not each for each in is_recurrent]
+    if family == "kimi_k31" or (family in hybrids.KIMI and "dsa_config" in fields.raw):
+        return hybrids.kimi_indexer(fields, has_pages), has_pages
+    if family not in ("glm_moe_dsa", "glm5_next"):
+        return None, [False] * layers
+    if family == "glm_moe_dsa":
+        fields.require(rope_interleave=True, indexer_rope_interleave=True)
     fields.count("q_lora_rank")  # its queries are made from the latent ones
     period, offset = fields.count("index_topk_freq", 1), fields.count("index_skip_topk_offset", 2)
     has_indexer = (
@@ -130,7 +160,12 @@ def _indexer(fields: Fields, layers: int) -> tuple[Indexer, list[bool]]:
         or fields.each_layer("index_topk_pattern", layers, "S", "F", may_end_early=True)  # as in vLLM
         or [max(layer - offset + 1, 0) % period == 0 for layer in range(layers)]
     )
-    if not has_indexer[0]:
+    if any(has_pages) and not has_indexer[has_pages.index(True)]:
         raise ValueError("indexer_types must begin with 'full': the first layer has no choice to reuse")
-    dim = fields.count("index_head_dim")
-    return Indexer(fields.count("index_n_heads"), dim, fields.count("index_topk")), has_indexer
+    pool = hybrids.glm_pool(fields) if family == "glm5_next" else 1
+    heads, dim, top = (
+        fields.count("index_n_heads"),
+        fields.count("index_head_dim"),
+        fields.count("index_topk", unit=pool),
+    )
+    return Indexer(heads, dim, top, pool), [own and paged for own, paged in zip(has_indexer, has_pages, strict=True)]

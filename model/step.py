@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ..kernels.attended import Attended
 from ..kernels.backend import Kernels
 from ..kernels.batch import Batch
+from ..kernels.delta_rule import WIDTH, DeltaHeads
 from ..kernels.latent_attention import LatentHeads, LatentPages
 from ..kernels.paged_attention import Heads
 from ..kernels.pages import Pages
@@ -17,8 +18,17 @@ from ..kernels.prefill_attention import AttendExpanded, ExpandedHeads
 from ..kernels.rotation import Rotation
 from ..kernels.token_selection import IndexHeads
 from ..sharding.layout import Layout, Shard
-from .config import Config, GroupedQuery
+from .config import Config, Delta, GroupedQuery, Rope
 from .context import ContextGroup
+from .pooling import Pooling
+from .recurrence import Recurrence, States, plan_recurrence
+
+
+class Scratch(NamedTuple):
+    """[layers, slots, rows, width] each. It is of use only to the request in that slot, and never travels."""
+
+    log: jax.Array | None  # see recurrence.py
+    rings: jax.Array | None  # see pooling.py
 
 
 class Pool(NamedTuple):
@@ -27,6 +37,8 @@ class Pool(NamedTuple):
     kv: Pages | LatentPages
     index_keys: Pages | None  # of the layers that have an indexer
     draft: "Pool | None" = None  # the same of a draft head's layer
+    states: States | None = None
+    scratch: Scratch | None = None
 
 
 class Choice(NamedTuple):
@@ -47,10 +59,11 @@ class Position(NamedTuple):
     stack: jax.Array  # those that share its modules
     model: jax.Array
     indexers: jax.Array
+    paged: jax.Array  # those that are not recurrent
 
     @staticmethod
     def first() -> "Position":
-        return Position(*[jnp.int32(0)] * 3)
+        return Position(*[jnp.int32(0)] * 4)
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,10 @@ class ForwardBatch:
     count: jax.Array  # [1]: tokens that are not padding
     absorbed_count: jax.Array  # [1]: tokens up to the last that `attend` takes
     places: jax.Array  # [T]: where each token's row goes, as page * PAGE_SIZE + offset; past the pool for padding
-    index_places: jax.Array  # likewise, but among all the pages, even if this device has only some latents
-    rotate: Rotation
+    index_places: jax.Array  # likewise of indexers' keys, but among all the pages, even if this device has only some
+    rotate: Rotation | None
+    recurrence: Recurrence | None
+    pooling: Pooling | None
 
 
 def begin_step(
@@ -87,14 +102,21 @@ def begin_step(
     if isinstance(heads, Heads):
         attend = kernels.paged_attention(batch, heads)
     elif index:
-        counts = jnp.minimum((positions if chooser is None else chooser) + 1, index.top)
+        counts = index.counts(positions if chooser is None else chooser)
         attend = _attend_to_choice(kernels, heads, counts)
         select = _select(kernels, index, batch, counts, group) if chooser is None else None
     else:
         attend = kernels.latent_attention(deal.rows(prefill.rest if prefill else batch), heads)
     places = batch.places(pages * group.ways, may_write)
-    rope = config.rope
-    angles = positions[:, None] * jnp.asarray(rope.frequencies, jnp.float32)
+    log, rings = pool.scratch or (None, None)
+    recurrence = pooling = None
+    if config.delta:
+        assert log is not None
+        own = DeltaHeads(delta_heads(config.delta, layout).share, config.delta.dim)
+        recurrence = plan_recurrence(batch, own, config.delta.taps, log.shape[2], kernels, may_write)
+    if index and index.pool > 1:
+        assert rings is not None
+        pooling = Pooling.of(batch, index.pool, rings.shape[2], may_write)
     return ForwardBatch(
         kernels=kernels,
         heads=heads,
@@ -105,9 +127,16 @@ def begin_step(
         count=batch.query_starts[-1:],
         absorbed_count=prefill.rows_left() if prefill else batch.query_starts[-1:],
         places=deal.places(places, pages),
-        index_places=places,
-        rotate=Rotation(jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain, rope.interleaved),
+        index_places=index.key_places(places) if index else places,
+        rotate=config.rope and _rotation(config.rope, positions),
+        recurrence=recurrence,
+        pooling=pooling,
     )
+
+
+def _rotation(rope: Rope, positions: jax.Array) -> Rotation:
+    angles = positions[:, None] * jnp.asarray(rope.frequencies, jnp.float32)
+    return Rotation(jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain, rope.interleaved)
 
 
 def _attend_to_choice(kernels: Kernels, heads: LatentHeads, counts: jax.Array) -> Callable[..., Attended]:
@@ -157,6 +186,14 @@ def kv_heads(shape: GroupedQuery, layout: Layout) -> Shard:
     return layout.divide("heads", shape.kv_heads, "KV heads", may_copy=True)
 
 
+def delta_heads(shape: Delta, layout: Layout) -> Shard:
+    return layout.divide("heads", shape.heads, "KDA heads")
+
+
+def state_width(shape: Delta) -> int:
+    return _kernel_width(shape.dim, WIDTH)
+
+
 def attention_heads(config: Config, layout: Layout) -> Heads | LatentHeads:
     """Those of one device."""
     shape, queries = config.attention, attending_heads(config, layout).share
@@ -176,7 +213,7 @@ def expanded_heads(config: Config, layout: Layout) -> ExpandedHeads | None:
 
 def index_heads(config: Config) -> IndexHeads | None:
     shape = config.indexer
-    return shape and IndexHeads(shape.heads, _kernel_width(shape.dim, 128), shape.top)
+    return shape and IndexHeads(shape.heads, _kernel_width(shape.dim, 128), shape.top, shape.pool)
 
 
 def _kernel_width(dim: int, *widths: int) -> int:

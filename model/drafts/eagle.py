@@ -29,7 +29,7 @@ class Eagle(nnx.Module):
         self.embedding_norm, self.state_norm = norm(layer, "input_layernorm"), norm(layer, "hidden_norm")
         self.attention = attention_of(layer, config, config.layers[0], 2 * hidden)
         self.mlp_norm = norm(layer, "post_attention_layernorm")
-        self.mlp = MLP(layer.within("mlp"), hidden, layout.spread("mlp_width", config.mlp_width), "dense")
+        self.mlp = MLP(layer.within("mlp"), config, hidden, layout.spread("mlp_width", config.mlp_width), "dense")
         self.norm, logits = norm(top, "norm"), {"lm_head": layout.spread("head_vocab", config.vocab)}
         self.head = projection(top, hidden, logits) if head.has_logits else None
         self.offsets = Table(top, {"d2t": (config.vocab,)}) if config.vocab != vocab else None  # to the model's ids

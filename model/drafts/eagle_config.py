@@ -36,6 +36,7 @@ def parse_eagle(raw: Any, target: Config) -> Head:
     )
     own = {"vocab": vocab, "norm_eps": norm_eps, "attention": attention, "rope": rope, "indexer": None, "routing": None}
     own |= {"layers": (LayerKind(False, False),), "mlp_width": fields.count("intermediate_size"), "mtp": None}
+    own |= dict.fromkeys(("delta", "residual", "gate_limit", "gate_bounds"))
     return Head(
         replace(target, **own),
         DRAFT,

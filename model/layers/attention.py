@@ -22,7 +22,7 @@ class GroupedQueryAttention(nnx.Module):
         self.out = projection(stack, queries, {"o_proj": config.hidden}, bias=shape.out_bias)
 
     def __call__(self, x: jax.Array, memory: Memory, at: Position, step: ForwardBatch) -> tuple[jax.Array, Memory]:
-        assert isinstance(step.heads, Heads) and isinstance(memory.pool.kv, Pages)
+        assert isinstance(step.heads, Heads) and isinstance(memory.pool.kv, Pages) and step.rotate
         qkv = self.qkv(x, at.stack, step.count, step.kernels).reshape(len(x), -1, self.shape.dim)
         queries, keys, values = jnp.split(qkv, [step.heads.queries, step.heads.queries + step.heads.kv], axis=1)
         if self.query_norm and self.key_norm:

@@ -10,13 +10,15 @@ from jax.typing import DTypeLike
 from ..config import Config, GroupedQuery, LayerKind
 from ..step import ForwardBatch, Memory, Position
 from .attention import GroupedQueryAttention
-from .experts import MLP, Experts
+from .delta_attention import DeltaAttention
+from .experts import MLP, Experts, LatentExperts
 from .latent_attention import LatentAttention
 from .parameters import Norm, Stack
+from .residual import Stream, connect
 
 
 class Carry(NamedTuple):
-    residual: jax.Array  # in float32, or it would sum every layer's rounding
+    stream: Stream
     memory: Memory
     load: jax.Array  # [layers]: the rows that this device's experts had; XLA drops it unless it is asked for
 
@@ -26,30 +28,40 @@ class Layers(nnx.Module):
 
     def __init__(self, stack: Stack, config: Config, kind: LayerKind, dtype: DTypeLike) -> None:
         self.kind, self.residual_scale, self.dtype = kind, config.residual_scale, dtype
-        mlp = stack.within("mlp")
+        self.to_attention, self.to_mlp = (
+            connect(stack, config, "attention", dtype),
+            connect(stack, config, "mlp", dtype),
+        )
         self.attention_norm = Norm(stack, "input_layernorm", config.hidden, config.norm_eps)
         self.attention = attention_of(stack, config, kind, config.hidden)
         self.mlp_norm = Norm(stack, "post_attention_layernorm", config.hidden, config.norm_eps)
-        width = stack.layout.spread("mlp_width", config.mlp_width)
-        self.mlp = (
-            Experts(mlp, config.hidden, config.routing)
-            if config.routing and kind.has_experts
-            else MLP(mlp, config.hidden, width, "dense" if config.routing else "experts")
-        )
+        self.mlp = _mlp_of(stack.within("mlp"), config, kind)
 
     def __call__(self, carry: Carry, at: Position, step: ForwardBatch) -> Carry:
-        residual, memory, load = carry
-        attended, memory = self.attention(self.attention_norm(residual, at.stack, self.dtype), memory, at, step)
-        residual += attended.astype(jnp.float32) * self.residual_scale
-        normed = self.mlp_norm(residual, at.stack, self.dtype)
+        stream, memory, load = carry
+        x, write = self.to_attention.read(stream, at, step)
+        attended, memory = self.attention(self.attention_norm(x, at.stack, self.dtype), memory, at, step)
+        x, write = self.to_mlp.read(write(attended.astype(jnp.float32) * self.residual_scale), at, step)
+        normed = self.mlp_norm(x, at.stack, self.dtype)
         mixed, rows = (
             self.mlp(normed, at.stack, step) if isinstance(self.mlp, Experts) else (self.mlp(normed, at.stack, step), 0)
         )
-        return Carry(residual + mixed.astype(jnp.float32) * self.residual_scale, memory, load.at[at.model].set(rows))
+        return Carry(write(mixed.astype(jnp.float32) * self.residual_scale), memory, load.at[at.model].set(rows))
 
 
-def attention_of(stack: Stack, config: Config, kind: LayerKind, inputs: int) -> GroupedQueryAttention | LatentAttention:
+def _mlp_of(stack: Stack, config: Config, kind: LayerKind) -> MLP | Experts:
+    if config.routing and kind.has_experts:
+        return (LatentExperts if config.routing.latent else Experts)(stack, config, config.routing)
+    width = stack.layout.spread("mlp_width", config.mlp_width)
+    return MLP(stack, config, config.hidden, width, "dense" if config.routing else "experts")
+
+
+def attention_of(
+    stack: Stack, config: Config, kind: LayerKind, inputs: int
+) -> GroupedQueryAttention | LatentAttention | DeltaAttention:
     own, shape = stack.within("self_attn"), config.attention
+    if config.delta and kind.is_recurrent:
+        return DeltaAttention(own, config, config.delta)
     if isinstance(shape, GroupedQuery):
         return GroupedQueryAttention(own, config, shape, inputs)
     return LatentAttention(own, config, shape, config.indexer if kind.has_indexer else None, inputs)

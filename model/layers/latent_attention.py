@@ -19,14 +19,15 @@ from ...kernels.prefill_attention import Expansion
 from ...sharding.layout import Shard
 from ..config import Config, Indexer, Latent
 from ..step import Choice, ForwardBatch, Memory, Pool, Position, attending_heads, query_heads
-from .parameters import Linear, Norm, Source, Stack, projection, widen
+from .parameters import Linear, Norm, Source, Stack, Table, projection, widen
 
 
 class LatentAttention(nnx.Module):
     def __init__(self, stack: Stack, config: Config, shape: Latent, indexer: Indexer | None, inputs: int) -> None:
         self.shape, heads = shape, query_heads(config, stack.layout)
         queries, rank = heads * (shape.plain_dim + shape.rotary_dim), shape.query_rank
-        first = {"q_a_proj": rank} if rank else {"q_proj": queries}
+        first = {"g_proj": heads * shape.value_dim} if shape.is_gated else {}
+        first |= {"q_a_proj": rank} if rank else {"q_proj": queries}
         self.down = projection(stack, inputs, first | {"kv_a_proj_with_mqa": shape.rank + shape.rotary_dim})
         self.query_norm = Norm(stack, "q_a_layernorm", rank, shape.norm_eps) if rank else None
         self.query_up = projection(stack, rank, {"q_b_proj": queries}) if rank else None
@@ -44,8 +45,8 @@ class LatentAttention(nnx.Module):
         first = down.shape[1] - shape.rank - shape.rotary_dim
         latents = Part(pool.kv.latents, first, shape.rank, norm=self.latent_norm.of_layer(at.stack))
         rotary = Part(pool.kv.rotary, first + shape.rank, shape.rotary_dim, rotation=step.rotate)
-        kv = LatentPages(*step.kernels.cache_write(down, [latents, rotary], at.model, step.places))
-        pool, queries = pool._replace(kv=kv), down[:, :first]
+        kv = LatentPages(*step.kernels.cache_write(down, [latents, rotary], at.paged, step.places))
+        pool, (gates, queries) = pool._replace(kv=kv), jnp.split(down[:, :first], [shape.is_gated * self.out.inputs], 1)
         if self.query_norm and self.query_up:
             queries = self.query_norm(queries, at.stack)
             if self.indexer and step.select:
@@ -53,7 +54,7 @@ class LatentAttention(nnx.Module):
             queries = self.query_up(queries, at.stack, step.count, step.kernels)
 
         queries = queries.reshape(len(x), -1, shape.plain_dim + shape.rotary_dim)
-        turned = step.rotate(queries[..., shape.plain_dim :])
+        turned = _rotate(queries[..., shape.plain_dim :], step)
         if step.attend_expanded or step.group.ways > 1:
             queries = step.group.gather(jnp.concatenate([queries[..., : shape.plain_dim], turned], axis=-1), axis=1)
             turned = queries[..., shape.plain_dim :]
@@ -61,12 +62,14 @@ class LatentAttention(nnx.Module):
         attended, lse = _attend(latent, turned, kv, chosen, at, step)
         values = self.latents_to_values.by_head(attended, at.stack, step.absorbed_count, step.kernels)
         if step.attend_expanded:
-            expanded = step.attend_expanded(queries, kv, at.model, self._expansion(at.stack))
+            expanded = step.attend_expanded(queries, kv, at.paged, self._expansion(at.stack))
             is_absorbed = jnp.isneginf(expanded.lse)
             values = jnp.where(is_absorbed[..., None], values, expanded.out)
             lse = jnp.where(is_absorbed, lse, expanded.lse)
-        values = step.group.merge(Attended(values, lse))
-        out = self.out(values.reshape(len(x), -1), at.stack, step.count, step.kernels)
+        values = step.group.merge(Attended(values, lse)).reshape(len(x), -1)
+        if shape.is_gated:
+            values = (values * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
+        out = self.out(values, at.stack, step.count, step.kernels)
         return self.out.source.split.reduce(out, x.dtype), Memory(pool, chosen)
 
     def _expansion(self, layer: jax.Array) -> Expansion:
@@ -83,8 +86,11 @@ class TokenIndexer(nnx.Module):
     def __init__(self, stack: Stack, hidden: int, query_rank: int, shape: Indexer) -> None:
         self.heads = shape.heads
         self.queries = projection(stack, query_rank, {"wq_b": shape.heads * shape.dim})
-        self.keys = projection(stack, hidden, {"wk": shape.dim})
-        self.key_norm = Norm(stack, "k_norm", shape.dim, 1e-6, centred=True)
+        names = ["wk.weight", "index_kpool_compress_gate"] if shape.pool > 1 else ["wk.weight"]
+        parts = tuple((name, (Shard.of(shape.dim), Shard.of(hidden))) for name in names)
+        self.keys = Linear(Source(stack, parts, "dense"), hidden, len(parts) * shape.dim, 1)
+        self.gate_bias = Table(stack, {"index_kpool_compress_ape": (shape.pool, shape.dim)}) if shape.pool > 1 else None
+        self.key_norm = Norm(stack, "k_norm", shape.dim, shape.norm_eps, centred=True)
         self.head_weights = projection(stack, hidden, {"weights_proj": shape.heads}, "exact")
 
     def __call__(
@@ -92,13 +98,30 @@ class TokenIndexer(nnx.Module):
     ) -> tuple[Pool, Choice]:
         assert step.select and pool.index_keys
         where = at.stack, step.count, step.kernels
-        part = Part(pool.index_keys, 0, self.keys.outputs, self.key_norm.of_layer(at.stack), step.rotate)
-        (pages,) = step.kernels.cache_write(self.keys(x, *where), [part], at.indexers, step.index_places)
-        queries = step.rotate(self.queries(query_latents, *where).reshape(len(x), self.heads, -1))
+        keys, norm, pages = self.keys(x, *where), self.key_norm.of_layer(at.stack), pool.index_keys
+        if step.pooling:
+            assert pool.scratch and pool.scratch.rings is not None
+            members, rings = step.pooling.gather(keys, pool.scratch.rings, at.indexers)
+            keys, norm = self._pool(members, at.stack), None
+            pool = pool._replace(scratch=pool.scratch._replace(rings=rings))
+        part = Part(pages, 0, keys.shape[1], norm, step.rotate)
+        (pages,) = step.kernels.cache_write(keys, [part], at.indexers, step.index_places)
+        queries = _rotate(self.queries(query_latents, *where).reshape(len(x), self.heads, -1), step)
         queries = widen(queries, pages.values.shape[-1])
         # The published scores also have two constant factors, which change no ranking.
         chosen = step.select(queries, self.head_weights(x, *where, jnp.float32), pages, at.indexers)
         return pool._replace(index_keys=pages), chosen
+
+    def _pool(self, members: jax.Array, layer: jax.Array) -> jax.Array:
+        """Each channel is a weighted mean of the members' normed keys."""
+        assert self.gate_bias
+        keys, gates = jnp.split(members.astype(jnp.float32), 2, axis=-1)
+        weights = jax.nn.softmax(gates + self.gate_bias[layer][:, None], axis=0)
+        return jnp.sum(weights * self.key_norm(keys, layer), axis=0).astype(members.dtype)
+
+
+def _rotate(heads: jax.Array, step: ForwardBatch) -> jax.Array:
+    return step.rotate(heads) if step.rotate else heads
 
 
 def _split_by_head(stack: Stack, shape: Latent, heads: Shard) -> tuple[Linear, Linear]:
@@ -123,4 +146,4 @@ def _attend(
     """`latent` and `rotary` are the two parts of the queries."""
     assert isinstance(step.heads, LatentHeads)
     queries = jnp.concatenate([widen(latent, step.heads.latent), widen(rotary, step.heads.rotary)], axis=-1)
-    return step.attend(queries, kv, at.model, *([] if chosen is None else [chosen]))
+    return step.attend(queries, kv, at.paged, *([] if chosen is None else [chosen]))

@@ -10,6 +10,7 @@ from ascua.checkpoints.folder import read_config, read_quantisation
 from ascua.checkpoints.stored import expected_tensors, layer_of
 from ascua.model.decoder import Decoder
 from ascua.model.families import parse_config
+from ascua.server.engine.planner.memory import size_of
 from support.published import DATA, config_path, needs_data
 
 pytestmark = needs_data
@@ -74,7 +75,18 @@ def test_glm_5_2_shares_selections_with_or_without_its_list():
     assert all(kind.has_indexer for kind in read_config(config_path("GLM-5.1")).layers)
 
 
-@pytest.mark.parametrize("name", ["GLM-5.3-Flash", "Kimi-K3"])
-def test_a_model_of_another_design_is_refused_by_its_type(name):
-    with pytest.raises(ValueError, match=r"model_type '(glm5_next|kimi_k3)' is not supported"):
-        read_config(config_path(name))
+@pytest.mark.parametrize(
+    ("name", "billions", "paged", "state_mebibytes", "token_bytes"),
+    [
+        ("Kimi-Linear-48B-A3B-Instruct", 49.1, [*range(3, 27, 4), 26], 41, 8_064),
+        ("Kimi-K3", 2_779.5, [*range(3, 93, 4), 92], 429, 27_648),
+        ("GLM-5.3-Flash", 313.3, [*range(3, 45, 4)], 141, None),  # 321.3 with its MTP layer and its vision tower
+    ],
+)
+def test_a_hybrid_has_its_known_sizes(name, billions, paged, state_mebibytes, token_bytes):
+    decoder = Decoder(read_config(config_path(name)))
+    assert [n for n, kind in enumerate(decoder.config.layers) if not kind.is_recurrent] == paged
+    shapes = {name: shape for name, shape, _ in expected_tensors(decoder)}
+    assert round(sum(map(math.prod, shapes.values())) / 1e9, 1) == billions
+    assert round(size_of(decoder.cache.share(0, states=1)) / 2**20) == state_mebibytes
+    assert token_bytes in (None, size_of(decoder.cache.share(1)) / 64)

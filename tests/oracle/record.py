@@ -16,7 +16,7 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.numpy import save_file
 
-from support import packing, releases, tiny
+from support import hybrids, packing, releases, tiny
 
 TRAINED = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CONTINUATION = 24
@@ -93,7 +93,7 @@ def check_packing():
 
 if __name__ == "__main__":
     check_packing()
-    for name in releases.RELEASES:
+    for name in (name for name in releases.RELEASES if name not in hybrids.NAMES):  # see record_hybrids.py
         with tempfile.TemporaryDirectory() as folder:
             prompts = [tiny.random_prompt(length, seed=length) for length in (50, 130)]  # the indexer's top is 64
             record(name, write_dequantised(Path(folder), name), prompts)

@@ -62,3 +62,11 @@ def compressed_nvfp4(matrix):
     tensors, dequantised = nvfp4(matrix)
     renamed = {"weight_packed": tensors["weight"], "weight_scale": tensors["weight_scale"]}
     return renamed | {"weight_global_scale": 1 / tensors["weight_scale_2"].reshape(1)}, dequantised
+
+
+def mxfp4(matrix):
+    """A scale is 2 to the power of its byte less 127."""
+    powers = np.ceil(np.log2(np.abs(matrix).reshape(len(matrix), -1, 32).max(-1) / 6))
+    spread = np.exp2(powers).repeat(32, 1)
+    numbers = np.copysign(E2M1[np.abs(np.abs(matrix / spread)[..., None] - E2M1).argmin(-1)], matrix)
+    return {"weight_packed": pack_fp4(numbers), "weight_scale": (powers + 127).astype(np.uint8)}, numbers * spread

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from ascua.tests.support import packing, tiny
+from ascua.tests.support import hybrids, packing, tiny
 
 COMMON = {
     "vocab_size": 259,
@@ -69,6 +69,12 @@ def compressed(kind, bits):
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 EXPERTS, MLPS, MATRICES = r"\.experts\.", r"mlp\..*_proj", r"(?<!weights)_proj|indexer\.w[qk]"
+FLASH_MATRICES = rf"{MLPS}|(q_a|q_b|kv_a)_proj|[135]\.self_attn\.o_proj"  # not KDA's, kv_b_proj or the indexer's
+MXFP4 = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 4, "group_size": 32, "symmetric": True}}},
+}
 RELEASES = {  # config, quantization_config, what is quantised, and how
     "kimi-k2": (KIMI | {"rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}, FP8, MATRICES, packing.block_fp8),
     "kimi-k2.5": (KIMI | {"rope_scaling": YARN | {"beta_fast": 32.0}}, compressed("int", 4), EXPERTS, packing.int4),
@@ -93,6 +99,10 @@ RELEASES = {  # config, quantization_config, what is quantised, and how
         MATRICES,
         packing.block_fp8,
     ),
+    "kimi-linear": (LATENT | hybrids.KIMI_LINEAR, None, None, None),
+    "glm-5.3-flash": (LATENT | hybrids.FLASH, FP8, FLASH_MATRICES, packing.block_fp8),
+    "kimi-k3": (LATENT | hybrids.KIMI_K3, MXFP4, EXPERTS, packing.mxfp4),
+    "kimi-k3.1": (LATENT | hybrids.KIMI_K31, MXFP4, EXPERTS, packing.mxfp4),
 }
 
 
@@ -116,26 +126,30 @@ def attention_shapes(config, has_indexer):
     if low:
         shapes |= {"q_a_proj.weight": (low, hidden), "q_a_layernorm.weight": (low,)}
     if has_indexer:
-        count, dim = config["index_n_heads"], config["index_head_dim"]
+        own = config.get("dsa_config", config)
+        count, dim = own.get("index_n_heads") or own["index_num_heads"], own["index_head_dim"]
         shapes |= {"indexer.wq_b.weight": (count * dim, low), "indexer.wk.weight": (dim, hidden)}
         shapes |= {"indexer.k_norm.weight": (dim,), "indexer.k_norm.bias": (dim,)}
         shapes |= {"indexer.weights_proj.weight": (count, hidden)}
-    return shapes
+    return shapes | hybrids.added_to_attention(config)
 
 
 def layer_shapes(config, layer):
     hidden, width, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
     has_indexer = "index_topk" in config and config.get("indexer_types", ["full"] * 9)[layer] == "full"
     shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    shapes |= {f"self_attn.{name}": shape for name, shape in attention_shapes(config, has_indexer).items()}
+    attention = attention_shapes(config, has_indexer or "dsa_config" in config)
+    attention = hybrids.delta_shapes(config) if hybrids.is_recurrent(config, layer) else attention
+    shapes |= {f"self_attn.{name}": shape for name, shape in attention.items()} | hybrids.added_to_layer(config, layer)
     widths = {"mlp": config["intermediate_size"]}
     if layer >= config["first_k_dense_replace"]:
         widths = {f"mlp.experts.{expert}": width for expert in range(experts)}
         widths["mlp.shared_experts"] = width * config["n_shared_experts"]
         shapes |= {"mlp.gate.weight": (experts, hidden), "mlp.gate.e_score_correction_bias": (experts,)}
-    for name, size in widths.items():
-        shapes |= {f"{name}.{part}_proj.weight": (size, hidden) for part in ("gate", "up")}
-        shapes[f"{name}.down_proj.weight"] = (hidden, size)
+    for name, size in ((name, size) for name, size in widths.items() if size):
+        inputs = config.get("routed_expert_hidden_size", hidden) if ".experts." in name else hidden
+        shapes |= {f"{name}.{part}_proj.weight": (size, inputs) for part in ("gate", "up")}
+        shapes[f"{name}.down_proj.weight"] = (inputs, size)
     return {f"model.layers.{layer}.{name}": shape for name, shape in shapes.items()}
 
 
@@ -147,20 +161,27 @@ def make_release(name, **changes):
         ["model.embed_tokens.weight", "lm_head.weight"], (config["vocab_size"], config["hidden_size"])
     )
     shapes["model.norm.weight"] = (config["hidden_size"],)
+    shapes |= hybrids.bank_shapes(config, "model.output_attn")
     for layer in range(config["num_hidden_layers"]):
         shapes |= layer_shapes(config, layer)
 
     rng, on_disk, weights = np.random.RandomState(0), {}, {}
     for key, shape in shapes.items():
-        tensor = tiny.random_tensor(rng, key, shape).astype(np.float32)
+        tensor = hybrids.harshen(key, tiny.random_tensor(rng, key, shape).astype(np.float32))
         if pack and len(shape) == 2 and re.search(quantised, key):
             packed, weights[key] = pack(tensor)
             on_disk |= {key.removesuffix("weight") + suffix: array for suffix, array in packed.items()}
         else:
-            # Like the real ones, these biases would all be equal in bfloat16.
-            on_disk[key] = tensor / 3 + 64 if "correction_bias" in key else tensor.astype(ml_dtypes.bfloat16)
+            on_disk[key] = _as_published(name, key, tensor)
             weights[key] = on_disk[key].astype(np.float32)
     return on_disk, weights
+
+
+def _as_published(name, key, tensor):
+    if "correction_bias" in key and name != "kimi-linear":
+        return tensor / 3 + 64  # like the real ones, these would all be equal in bfloat16
+    is_exact = re.search(hybrids.IN_FLOAT32, key) or (name.startswith("kimi-k3") and re.search("conv1d|o_norm", key))
+    return tensor if is_exact else tensor.astype(ml_dtypes.bfloat16)
 
 
 def write_release(folder, name, more_tensors=(), **changes):
@@ -176,6 +197,11 @@ def write_release(folder, name, more_tensors=(), **changes):
         config = {"model_type": "kimi_k25", "text_config": config}
         tensors = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
         tensors |= {"vision_tower.patch_embed.proj.weight": junk, "mm_projector.pre_norm.bias": junk}
+    if name in hybrids.NAMES:
+        config = hybrids.published_config(name, config)
+        tensors = {hybrids.published_name(name, key): tensor for key, tensor in tensors.items()}
+    if name in hybrids.WRAPPERS:
+        tensors["model.visual.merger.proj.weight" if name.startswith("glm") else "mm_projector.proj.0.weight"] = junk
 
     folder.mkdir(parents=True, exist_ok=True)
     # Dealt in turn, so that a matrix and its scales lie in different files.

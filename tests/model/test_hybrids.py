@@ -1,0 +1,63 @@
+"""The models with recurrent layers match their oracles, wherever their state has been. Its faults are silent."""
+
+import functools
+import random
+
+import jax
+import numpy as np
+import pytest
+
+from support import releases
+from support.oracle import recorded
+from support.stepping import TENTATIVE, TOKENS, Chunk, Request, Stepper, error_in_any_chunks, error_of, feed, text_of
+
+MODELS = ["kimi-linear", "glm-5.3-flash"]
+
+
+@pytest.fixture(scope="module")
+def stepper_of(tmp_path_factory):
+    return functools.cache(lambda name: Stepper(releases.write_release(tmp_path_factory.mktemp("model"), name)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_prompt_in_whole_chunks(stepper_of, name):
+    run, rows = recorded(name)["runs"][1], []
+    for first in range(0, len(text_of(run)), TOKENS):
+        tokens = text_of(run)[first : first + TOKENS]
+        rows += list(stepper_of(name).step([Chunk(0, first, tokens, first, 0, first + len(tokens), 0)])[0])
+    assert error_of(rows, run) < 0.002
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_chunks_with_rejected_drafts_and_denied_steps(stepper_of, name):
+    assert np.max([error_in_any_chunks(stepper_of(name), name, seed) for seed in range(2)]) < 0.002
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_requests_resume_from_one_snapshot(stepper_of, name):
+    stepper, run, rng = stepper_of(name), recorded(name)["runs"][1], random.Random(0)
+    table = stepper.table.copy()
+    for at in (64, 128):
+        feed(stepper, [Request(text_of(run), 0, rng, snapshot_at=at, snapshot=6)], rng)
+        stepper.table[1:3, : at // 64] = table[0, : at // 64]
+        resumed = [Request(text_of(run), slot, rng, start=at, source=6) for slot in (1, 2)]
+        feed(stepper, resumed, rng)
+        stepper.table = table.copy()
+        assert np.max([error_of(request.rows, run) for request in resumed]) < 0.002
+
+
+def test_a_snapshot_may_lie_among_the_replayed_rows(stepper_of):
+    stepper, run = stepper_of("kimi-linear"), recorded("kimi-linear")["runs"][0]
+    text = text_of(run)
+    stepper.step([Chunk(0, 0, text[: 20 + TENTATIVE], 0, 0, 20, 0)])
+    stepper.step([Chunk(0, 24, text[24:25], 20, 0, 24, 0, snapshot_at=21, snapshot=7)])
+    stepper.step([Chunk(0, 21, text[21:50], 21, 7, 50, 1)])
+    assert error_of(stepper.step([Chunk(0, 50, text[50:], 50, 1, len(text), 1)])[0], run) < 0.002
+
+
+@pytest.mark.parametrize("name", ["kimi-linear", "glm-5.3-flash"])
+def test_a_denied_sequence_and_padding_store_nothing(stepper_of, name):
+    stepper = stepper_of(name)
+    before = jax.tree.map(np.array, stepper.pool)
+    stepper.step([Chunk(1, 3, [5] * 9, 1, 2, 9, 1, snapshot_at=4, snapshot=5, may_write=False)])
+    jax.tree.map(np.testing.assert_array_equal, stepper.pool, before)
