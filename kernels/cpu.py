@@ -8,7 +8,7 @@ import jax
 
 from .backend import Kernels
 from .cache_write.reference import cache_write
-from .delta_rule.reference import delta_rule
+from .delta_rule.cpu import delta_rule
 from .grouped_matmul import unfused
 from .grouped_matmul.cpu import arrange, grouped_matmul
 from .latent_attention.cpu import latent_attention
@@ -48,5 +48,5 @@ def kernels(target: Sequence[str] = THIS_CPU) -> Kernels:
         sparse_attention=partial(sparse_attention, register("sparse_attention")),
         stream_weights=stream_weights,
         token_selection=partial(token_selection, register("token_selection")),
-        delta_rule=delta_rule,
+        delta_rule=partial(delta_rule, register("delta_rule")),
     )

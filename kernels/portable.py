@@ -4,6 +4,7 @@ import dataclasses
 
 from . import reference
 from .backend import Kernels
+from .delta_rule.portable import delta_rule
 from .grouped_matmul.portable import grouped_matmul
 from .latent_attention.portable import latent_attention
 from .paged_attention.portable import paged_attention
@@ -21,6 +22,7 @@ def kernels() -> Kernels:
         latent_attention=latent_attention,
         sparse_attention=sparse_attention,
         token_selection=token_selection,
+        delta_rule=delta_rule,
     )
 
 

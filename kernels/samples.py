@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from . import fp8
 from .batch import Batch
 from .cache_write import Part
+from .delta_rule import DeltaHeads, Rows, Runs
 from .latent_attention import LatentHeads, LatentPages
 from .norm import RowNorm
 from .paged_attention import Heads
@@ -206,3 +207,37 @@ def random_experts(rng: np.random.Generator, tokens: int, router: Router) -> jax
     """Each token's choices, with some experts far more popular than others."""
     merit = rng.normal(size=(tokens, router.experts)) + rng.normal(size=router.experts)
     return jnp.asarray(merit.argsort(axis=1)[:, : router.per_token], jnp.int32)
+
+
+# Log-decays for a token are drawn between these, evenly in their logarithm. Kimi-Linear's reach -2,661.
+DECAYS = {"none": (0, 0), "slow": (1e-6, 1e-2), "bounded": (1e-3, 5), "any": (1e-5, 3000), "fast": (20, 3000)}
+
+
+def runs_of(runs: Sequence[tuple[int, int, tuple[int, int], tuple[int, int]]], padding: int = 2) -> Runs:
+    """Each is (rows, source, stops, targets)."""
+    lengths, *others = zip(*runs, *[(0, -1, (0, 0), (-1, -1))] * padding, strict=True)
+    return Runs(*(jnp.asarray(each, jnp.int32) for each in (np.cumsum([0, *lengths]), *others)))
+
+
+def random_delta_rows(
+    rng: np.random.Generator,
+    runs: Runs,
+    rows: int,
+    heads: DeltaHeads,
+    dtype: DTypeLike = jnp.bfloat16,
+    decay: str = "any",
+    parallel: bool = False,
+) -> Rows:
+    """Padding rows are NaN. With `parallel`, a head's queries and keys point nearly one way, and betas are nearly 1."""
+    shape, (slowest, fastest) = (rows, heads.count, heads.dim), DECAYS[decay]
+    queries, keys, values = rng.standard_normal((3, *shape), np.float32)
+    # As after a SiLU, queries and keys lean one way. So no row's result is nearly zero, and unfit to judge an error by.
+    lean = rng.standard_normal(shape[1:], np.float32) * (30 if parallel else 1)
+    queries, keys = ((each + lean) * rng.uniform(0.1, 10, (*shape[:2], 1)) for each in (queries, keys))
+    # Each key has a pace of its own, from which a token now and then leaps.
+    paces = np.where(rng.random(shape) < 0.05, rng.random(shape), rng.random(shape[1:]))
+    log_decays = -slowest * (fastest / slowest) ** paces if fastest else np.zeros(shape)
+    arrays = queries, keys, values, log_decays, rng.uniform(0.98 if parallel else 0.05, 1, shape[:2])
+    for array in arrays:
+        array[int(runs.starts[-1]) :] = np.nan
+    return Rows(*map(jnp.asarray, arrays, [dtype] * 3 + [jnp.float32] * 2))

@@ -4,27 +4,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import EPS, Advance, DeltaHeads, Runs
+from . import EPS, Advance, DeltaHeads, Rows, Runs, gathering
 
 
 def delta_rule(runs: Runs, rows: int, heads: DeltaHeads) -> Advance:
-    def advance(
-        queries: jax.Array,
-        keys: jax.Array,
-        values: jax.Array,
-        log_decays: jax.Array,
-        betas: jax.Array,
-        states: jax.Array,
-        layer: jax.Array,
-    ) -> tuple[jax.Array, jax.Array]:
+    @gathering
+    def advance(inputs: Rows, states: jax.Array, layer: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries, keys, values, log_decays, betas = inputs
         q, k, used = unit(queries) * heads.dim**-0.5, unit(keys), slice(heads.dim)
 
         def add_row(row: jax.Array, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             out, state = carried
-            state = jnp.exp(log_decays[row])[:, :, None] * state
-            update = betas[row][:, None] * (values[row] - jnp.sum(k[row][:, :, None] * state, axis=1))
-            state += k[row][:, :, None] * update[:, None]
-            return out.at[row].set(jnp.sum(q[row][:, :, None] * state, axis=1).astype(out.dtype)), state
+            state = state * jnp.exp(log_decays[row])[:, None]
+            update = betas[row][:, None] * (values[row] - jnp.sum(state * k[row][:, None], axis=2))
+            state += update[:, :, None] * k[row][:, None]
+            return out.at[row].set(jnp.sum(state * q[row][:, None], axis=2).astype(out.dtype)), state
 
         def add_run(run: jax.Array, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             (out, states), source, done = carried, runs.sources[run], runs.starts[run]

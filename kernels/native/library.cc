@@ -1,4 +1,5 @@
 // The library is one translation unit, because XLA's header takes about as long to compile as a kernel does.
+#include "../delta_rule/cpu.cc"
 #include "../grouped_matmul/cpu.cc"
 #include "../latent_attention/cpu.cc"
 #include "../paged_attention/cpu.cc"
@@ -15,5 +16,6 @@ extern "C" XLA_FFI_Error* paged_attention(XLA_FFI_CallFrame* frame) { return han
 extern "C" XLA_FFI_Error* latent_attention(XLA_FFI_CallFrame* frame) { return handle<latent::attend>(frame); }
 extern "C" XLA_FFI_Error* sparse_attention(XLA_FFI_CallFrame* frame) { return handle<sparse::attend>(frame); }
 extern "C" XLA_FFI_Error* token_selection(XLA_FFI_CallFrame* frame) { return handle<selection::select>(frame); }
+extern "C" XLA_FFI_Error* delta_rule(XLA_FFI_CallFrame* frame) { return handle<delta::advance>(frame); }
 
 #pragma GCC visibility pop
