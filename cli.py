@@ -48,7 +48,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add("max_waiting", whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
     serve.add("queue", str, None, "sqlite:///PATH, postgresql://... or off (a file in ~/.local/share/ascua)")
     serve.add("queue_lease", whole_number(1, 3600), 30, "seconds after which a lost replica's queued items return")
-    add_engine_flags(serve, "drafts", "serving", "cluster", "role", "pools")
+    add_engine_flags(serve, "drafts", "tiers", "serving", "cluster", "role", "pools")
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
     _add_listening_flags(router)
@@ -60,7 +60,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     chat.add("system", str, None, "a system message")
     chat.add("temperature", float, 0.7, "the sampling temperature")
     chat.add("max_tokens", whole_number(1), None, "the longest reply")
-    add_engine_flags(chat, "drafts")
+    add_engine_flags(chat, "drafts", "tiers")
 
     convert = Command(commands, "convert", "write a checkpoint in another precision, for serve to load", _convert)
     convert.parser.add_argument("source", help="a Hugging Face name or a folder")
@@ -100,7 +100,7 @@ def _add_plan_flags(plan: Command) -> None:
     plan.add_switch("compile", "compile the step for these GPUs, and report its memory, launches and collectives")
     plan.add_switch("json", "print JSON")
     plan.omitted = ["cpu_devices", "no_prefix_cache"]
-    add_engine_flags(plan, "drafts", "role")
+    add_engine_flags(plan, "drafts", "tiers", "role")
 
 
 def _add_sweep_flags(sweep: Command) -> None:

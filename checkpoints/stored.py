@@ -1,6 +1,7 @@
 """A checkpoint as the loader sees it, whatever is on disk: each tensor under its published name, read on demand."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ..model.drafts.eagle_config import DRAFT
 from ..model.layers.parameters import Linear, Role, Table
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-SAMPLED_TENSORS = 61
+SAMPLED_TENSORS, SAMPLES_OF_A_KIND = 61, 8
 NORMS = {  # of a matrix's inputs, by how the matrix's name ends
     r"lm_head": "model.norm",
     r"self_attn\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)": "input_layernorm",
@@ -82,6 +83,15 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for stored in (checkpoint[name] for name in names[:: -(-len(names) // SAMPLED_TENSORS)]):
         digest.update(stored.read(*[range(1)] * (len(stored.shape) - 1), range(stored.shape[-1])).values.tobytes())
     return digest.hexdigest()[:16]
+
+
+def fingerprint_of_each_kind(checkpoint: Checkpoint) -> list[str]:
+    """Most tensors are experts, so an even sample would miss a fine-tune of attention alone."""
+    kinds: dict[str, list[str]] = {}
+    for name in sorted(checkpoint, key=lambda name: (layer_of(name), name)):
+        kinds.setdefault(re.sub(r"\d+", "", name), []).append(name)
+    samples = (names[:: -math.ceil(len(names) / SAMPLES_OF_A_KIND)] for names in kinds.values())
+    return [fingerprint({name: checkpoint[name] for name in names}) for names in samples]
 
 
 def identity(checkpoint: Checkpoint, config: Config) -> dict[str, str]:

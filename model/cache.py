@@ -116,6 +116,15 @@ class CacheSpec:
         """Of a block outside the pool, which has all of its pages."""
         return self._undealt().share(pages)
 
+    @property
+    def whole(self) -> "CacheSpec":
+        """As one device alone would have it."""
+        parts = {
+            name: Part(part.layers, (part.row[0], self.heads.size, *part.row[2:]) if self.heads else part.row)
+            for name, part in self.parts.items()
+        }
+        return CacheSpec(parts, self.dtype, None, 1, self.draft and self.draft.whole)
+
     def _undealt(self) -> "CacheSpec":
         parts = {name: part._replace(ways=1) for name, part in self.parts.items()}
         return replace(self, parts=parts, draft=self.draft and self.draft._undealt())

@@ -88,6 +88,8 @@ class Engine:
                         if piece.finish_reason:
                             self._core.defer(partial(self._end, [output.id]))
                         yield piece
+                if self._core.scheduler.limits.has_tiers:
+                    self._thread.submit(self._save_last_pages)  # Python waits for it before it exits
             finally:
                 self._core.defer(partial(self._end, [request.id for request in generation.requests]))
 
@@ -99,6 +101,10 @@ class Engine:
         for id in ids:
             self._core.scheduler.end(id)
             self._inboxes.pop(id, None)
+
+    def _save_last_pages(self) -> None:
+        self._step(deque())
+        self._core.settle()
 
     def _step(self, inbox: deque[Output]) -> None:
         if not inbox:  # another caller's step may have filled it

@@ -12,6 +12,7 @@ MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 64
 MAX_DRAFTS = 31
 FALLBACKS = ("none_offered", "unreachable", "refused", "timeout", "damaged")  # why a decode pool prefilled by itself
+TIER_FAULTS = ("damaged", "full", "failed", "timeout", "dropped")
 
 # timeout: never left the queue. failed: the logits were not finite. corrupt: a page's tag was not as expected.
 # grammar: it could not be followed.
@@ -118,6 +119,14 @@ class Capacity:
 
 
 @dataclass
+class TierStats:
+    used_bytes: int = 0
+    loaded_tokens: int = 0
+    saved_tokens: int = 0
+    faults: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_FAULTS, 0))
+
+
+@dataclass
 class Stats:
     running: int = 0
     waiting: int = 0
@@ -134,6 +143,7 @@ class Stats:
     tag_mismatches: int = 0
     transferred_tokens: int = 0
     fallbacks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FALLBACKS, 0))
+    tiers: dict[str, TierStats] = field(default_factory=dict)
     draft_tokens: int = 0  # that were verified
     accepted_runs: list[int] = field(
         default_factory=list

@@ -1,5 +1,6 @@
 """What an engine can be told at start-up: the flags of `ascua serve`, and the arguments of `ascua.Engine`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -112,6 +113,18 @@ class Options:
         most=MAX_DRAFTS,
     )
 
+    host_cache_gb: float | None = _option(
+        float, None, "host memory that keeps prefixes which the KV pool evicts (none)", group="tiers"
+    )
+    # It may be given as a path, and is kept as text.
+    disk_cache: Any = _option(str, None, "a folder that keeps prefixes, across restarts too", group="tiers")
+    disk_cache_gb: float | None = _option(
+        float, None, "the most that they take there (half of the disk's room)", group="tiers"
+    )
+    kv_store: str | None = _option(
+        str, None, "mooncake://HOST:PORT, the master of a store of prefixes that replicas share", group="tiers"
+    )
+
     queue_timeout: float = _option(
         float, 600, "seconds that a live request may wait for its first step", group="serving"
     )
@@ -160,6 +173,11 @@ class Options:
             )
         if self.speculate == "off" and self.draft_tokens:
             raise ValueError("--draft-tokens does nothing with --speculate off")
+        object.__setattr__(self, "disk_cache", str(self.disk_cache) if self.disk_cache else None)
+        if self.disk_cache_gb and not self.disk_cache:
+            raise ValueError("--disk-cache-gb does nothing without --disk-cache")
+        if self.tiers and self.no_prefix_cache:
+            raise ValueError(f"{flag(self.tiers[0])} does nothing with --no-prefix-cache")
         if self.mesh is not None:
             text = format_axes(self.mesh) if isinstance(self.mesh, Mapping) else str(self.mesh)
             object.__setattr__(self, "mesh", format_axes(parse_axes(text)))
@@ -173,6 +191,11 @@ class Options:
     def head_drafts(self) -> int:
         """How many of them a head makes, if there is one."""
         return self.drafts if self.drafts <= MOST_HEAD_DRAFTS else HEAD_DRAFTS
+
+    @property
+    def tiers(self) -> list[str]:
+        """The options that ask for one."""
+        return [name for name in ("host_cache_gb", "disk_cache", "kv_store") if getattr(self, name)]
 
     @property
     def axes(self) -> dict[str, int]:
@@ -203,6 +226,8 @@ def _checked(name: str, declared: Flag, value: Any) -> Any:
             raise ValueError(f"{flag(name)} must be a whole number of at least {declared.least}, not {value!r}")
         if declared.most and value > declared.most:
             raise ValueError(f"{flag(name)} must be at most {declared.most}, not {value}")
+    if name.endswith("_gb") and value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ValueError(f"{flag(name)} must be a number above 0, not {value!r}")
     if name.endswith("_timeout") and not 1 <= (value or 0) <= MOST_SECONDS:
         raise ValueError(f"{flag(name)} must be from 1 to {MOST_SECONDS} seconds, not {value}")
     return float(value) if declared.kind is float and value is not None else value  # hosts compare these as text

@@ -47,7 +47,8 @@ class Limits:
     ranks: int = 1
     cp: int = 1  # a request's page i is on device i mod cp, and so is the pool's
     role: str = "both"
-    block_pages: int = 0  # that travel between pools together
+    block_pages: int = 0  # that travel together, between pools or to and from the tiers
+    has_tiers: bool = False
     drafts: int = 0  # the most that a request verifies in a step
     head_drafts: int = 0  # how many of those a draft head makes. Any more are from n-grams
     lookahead: int = 0  # 1 with a draft head, whose rows make a page depend on the token that follows it
@@ -75,6 +76,11 @@ class Limits:
     def blocks_per_step(self) -> int:
         """The most that a rank exports, since each is a buffer on the device until it has been copied."""
         return self.block_pages and self.pages_for(self.step_tokens) // self.block_pages + 2
+
+    @property
+    def tier_blocks(self) -> int:
+        """The most that are on their way from the tiers, and the most on their way to any one of them."""
+        return max(self.blocks_per_step, 8) * self.has_tiers
 
     @property
     def move_size(self) -> int:
@@ -120,7 +126,7 @@ class Upload(NamedTuple):
 
 @dataclass(frozen=True)
 class Move:
-    """A block of one request's pages, on its way to or from another pool."""
+    """A block of one request's pages, on its way to or from another pool or the tiers."""
 
     key: bytes
     rank: int
@@ -128,6 +134,7 @@ class Move:
     count: int
     kv_dtype: str  # that an export converts to
     upload: np.ndarray  # [ranks, move_size]: the slot, `first`, `count`, and an import's stamps and token ids
+    is_tiered: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,7 @@ class StepPlan:
     scored: tuple[np.ndarray, ...]  # each [ranks, SCORED_ROWS, 2]: a row, and the token that follows it
     imports: tuple[Move, ...]  # before the forward pass
     exports: tuple[Move, ...]  # after it, and after a draft head's layer
+    saves: tuple[Move, ...] = ()  # before all else. Their uploads are [ranks, 2, block_pages]: pages or -1, and tags
 
     def through_every_stage(self) -> "StepPlan":
         """For warm-up: the same step, with all the programs of sampling."""

@@ -28,6 +28,7 @@ class Transfer:
     block_pages: int = 0  # of an export, as are the next two
     kv_dtype: str = ""
     credit: int = 0  # blocks that may go before more are fetched
+    is_tiered: bool = False  # an import of whole pages, from the tiers
     landed: dict[int, int] = field(default_factory=dict)  # an import's staged blocks: their first pages and counts
 
 
@@ -46,6 +47,7 @@ class Sequence:
     digests: list[bytes]  # of its full pages
     rank: int = 0
     admitted: float | None = None  # for the first time
+    is_resumed: bool = False  # admitted again, after a preemption
     has_ended: bool = False
     is_short: bool = False  # it lacked few tokens when it came
     stages: Stages = field(init=False)

@@ -158,6 +158,7 @@ class Metrics:
             for value, count in counts.items():
                 family.add_metric([value], count)
             yield family
+        yield from self._of_tiers()
         name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
         family = counter(name, "Accepted tokens, by their place among a step's drafts", labels=labels)
         for position, count in enumerate(accepted):
@@ -166,3 +167,20 @@ class Metrics:
         info = gauge("vllm:cache_config_info", "The pool's size", labels=["block_size", "num_gpu_blocks"])
         info.add_metric([str(capacity.page_size), str(capacity.pages)], 1)
         yield info
+
+    def _of_tiers(self) -> Iterator[Metric]:
+        counter, labels = CounterMetricFamily, ["tier"]
+        families = {
+            "used_bytes": GaugeMetricFamily("ascua:tier_used_bytes", "Of the pages that a tier holds", labels=labels),
+            "loaded_tokens": counter("ascua:tier_loaded_tokens", "Tokens whose pages came from it", labels=labels),
+            "saved_tokens": counter("ascua:tier_saved_tokens", "Tokens whose pages went to it", labels=labels),
+        }
+        faults = counter(
+            "ascua:tier_faults", "Times that it lost pages or could not give them", labels=[*labels, "reason"]
+        )
+        for tier, stats in self.stats.tiers.items():
+            for name, family in families.items():
+                family.add_metric([tier], getattr(stats, name))
+            for reason, count in stats.faults.items():
+                faults.add_metric([tier, reason], count)
+        yield from (*families.values(), faults) if self.stats.tiers else ()

@@ -49,6 +49,7 @@ class FakeDevice:
 
     def __init__(self, limits):
         self.limits, self.plans, self.exported, self.wrong, self._masks = limits, [], {}, 0.2, {}
+        self.on_save = lambda key, pages: None  # with each page's tokens
         self.tables = np.zeros((limits.ranks, limits.slots + 1, PAGES_COLUMN + 2 * limits.pages), int)
         self.tags = np.zeros((limits.ranks, limits.pages), int)
         self.pool = np.zeros((limits.ranks, limits.pages, limits.page_size), int)
@@ -69,6 +70,10 @@ class FakeDevice:
         sampled = np.full((limits.ranks, plan.rows, DRAFTS + max(limits.drafts, 1)), -1)
         positions = np.zeros((limits.ranks, plan.bucket))
         tags_match = np.ones((limits.ranks, min(plan.bucket, limits.slots)), bool)
+        for move in plan.saves:
+            pages, tags = move.upload[move.rank, :, : move.count]
+            assert not np.any((self.tags[move.rank, pages] - tags) % 2**32)
+            self.on_save(move.key, self.pool[move.rank, pages].tolist())
         for rank in range(limits.ranks):
             step, size = limits.unpack(plan.upload[rank], plan.bucket), 0
             for block in plan.spilled_writes:

@@ -71,7 +71,7 @@ class Importer(KVConnector):
     def look_up(self, sequence: Sequence, first: int) -> Transfer | None:
         request, limits = sequence.request, self._scheduler.limits
         end = sequence.reusable // limits.page_size
-        if (end - first) * limits.page_size < self._fewest_tokens:
+        if sequence.is_resumed or (end - first) * limits.page_size < self._fewest_tokens:
             return None
         if not request.prefill:
             self._scheduler.totals.fallbacks["none_offered"] += 1

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,14 @@ class Block:
     tokens: Iterable[int]
 
 
+class Save(NamedTuple):
+    """Cached pages, of any requests or of none."""
+
+    key: bytes
+    pages: list[int]
+    tags: list[int]  # with their stamps
+
+
 @dataclass
 class CacheUpdates:
     """For one step."""
@@ -38,6 +46,7 @@ class CacheUpdates:
     stamps: list[int] = field(default_factory=list)  # in threes: a slot, a place in its table, the stamp
     imports: list[Block] = field(default_factory=list)
     exports: list[Block] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
     filled: dict[bytes, Page] = field(default_factory=dict)
 
 
@@ -69,9 +78,10 @@ class KVCacheManager:
         each = np.stack(np.broadcast_arrays(*writes), axis=1).reshape(-1, 3, 3)
         self.updates.tables += each[:, :2].reshape(-1, 3), each[len(hits) :, 2]  # a shared page keeps its tag
         self.updates.writes += sequence.slot, NONCE_COLUMN, sequence.nonce
-        if sequence.admitted is None:
+        sequence.is_resumed = sequence.admitted is not None
+        if not sequence.is_resumed:
             sequence.cached_tokens = sequence.computed
-            sequence.incoming = self.connector.look_up(sequence, len(hits))
+        sequence.incoming = self.connector.look_up(sequence, len(hits))
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Gives it the pages that it lacks for a context of that length: all of them, or none."""
@@ -93,6 +103,7 @@ class KVCacheManager:
 
     def free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
+        self.connector.note_freed(sequence)
         self.free_slots.append(sequence.slot)
         self.pool.release(sequence.pages)
         sequence.slot, sequence.pages, sequence.computed, sequence.stamped = None, [], 0, 0
@@ -101,13 +112,13 @@ class KVCacheManager:
     def load(self, sequence: Sequence, transfer: Transfer) -> None:
         """Has the next step take the blocks that have landed."""
         size = self.limits.page_size
-        while count := transfer.landed.pop(first := transfer.next, 0):
+        while (first := transfer.next) < transfer.end and (count := transfer.landed.pop(first, 0)):
             stamps = [self._next_stamp(sequence) for _ in range(count)]
             tokens = sequence.tokens(first * size, (first + count) * size)
             self.updates.imports.append(_take(sequence, transfer, count, stamps, tokens))
             self.connector.load(transfer, first, count)
         sequence.computed = transfer.next * size
-        sequence.incoming = None if transfer.next == transfer.end else transfer
+        sequence.incoming = self.connector.go_on(sequence, transfer) if transfer.next == transfer.end else transfer
 
     def save(self, sequence: Sequence, transfer: Transfer) -> None:
         """Has the next step copy out the blocks that are complete, as far as there is credit."""
@@ -118,6 +129,12 @@ class KVCacheManager:
             self.updates.exports.append(_take(sequence, transfer, count, [], ()))
             transfer.credit -= 1
             self.connector.save(transfer, first, count)
+
+    def copy_out(self, key: bytes, digests: list[bytes]) -> None:
+        """Has the next step begin by copying these cached pages, which are final. So that same step may reuse them."""
+        pages = self.pool.find(digests)
+        tags = [(tag + stamp_of(digest)) & BITS for (_, tag), digest in zip(pages, digests, strict=True)]
+        self.updates.saves.append(Save(key, [number for number, _ in pages], tags))
 
     def take_updates(self) -> CacheUpdates:
         """Only now are filled pages shared: the device checks a step's readers before that step's writers stamp."""

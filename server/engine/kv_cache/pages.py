@@ -31,6 +31,11 @@ class PagePool:
     def available(self) -> int:
         return sum(map(len, self._free)) + len(self._idle)
 
+    @property
+    def evenly_available(self) -> int:
+        """Without the free pages that only some devices have, which put off no eviction."""
+        return self._ways * min(map(len, self._free)) + len(self._idle)
+
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._cached
 

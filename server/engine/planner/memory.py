@@ -64,16 +64,20 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         ranks=ranks,
         cp=cp,
         role=options.role,
+        has_tiers=bool(options.tiers),
         drafts=options.drafts,
         head_drafts=options.head_drafts * bool(config.head),
         lookahead=int(bool(config.head)),
     )
     page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(decoder.cache.shapes(1))
-    if options.role != "both":
+    tier_page = size_of(decoder.cache.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
+    if options.role != "both" or limits.has_tiers:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
-        limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // whole_page, most)))
+        limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // (tier_page or whole_page), most)))
     weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
-    working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
+    if options.role != "both":
+        working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
+    working += 4 * limits.tier_blocks * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
     pages = room = (machine.budget - weights - working) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))

@@ -27,6 +27,7 @@ class EngineProcess:
         self._pinging: asyncio.Task[None] | None = None  # in a cluster
         self.drain_wanted = asyncio.Event()  # by another host
         self._missed_heartbeats = 0
+        self._saves_pages = False
 
     @classmethod
     async def spawn(cls, worker: Sequence[str] = WORKER) -> Self:
@@ -48,6 +49,7 @@ class EngineProcess:
         if isinstance(reply, wire.Refused):
             raise ValueError(reply.reason)
         assert isinstance(reply, wire.Ready)
+        self._saves_pages = bool(options.disk_cache or options.kv_store)
         return reply.capacity
 
     def submit(self, requests: list[Request]) -> None:
@@ -70,15 +72,15 @@ class EngineProcess:
             note_silence(self._missed_heartbeats * wire.HEARTBEAT_SECONDS)
 
     async def stop(self, *, is_sound: bool) -> None:
-        """A sound engine first dismisses the other hosts, which otherwise take its exit for a failure."""
+        """A sound engine first saves its last pages, and dismisses hosts that would take its exit for a failure."""
+        if is_sound and (self._pinging or self._saves_pages):
+            self._writer.write(wire.frame(wire.Stop()))
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                await asyncio.wait_for(self._reader.read(), DISMISSAL_SECONDS)
         if self._pinging:
-            if is_sound:
-                self._writer.write(wire.frame(wire.Stop()))
-                with contextlib.suppress(TimeoutError, ConnectionError):
-                    await asyncio.wait_for(self._reader.read(), DISMISSAL_SECONDS)
             self._pinging.cancel()
         if self._process.returncode is None:
-            self._process.kill()  # it holds nothing that needs saving, and may be frozen
+            self._process.kill()  # it may be frozen
         await self._process.wait()
         self._writer.close()
 

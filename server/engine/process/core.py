@@ -17,6 +17,7 @@ from .matchers import Answers, Matchers
 
 MASK_SECONDS = 0.002  # that the device may stand idle for masks, while other requests wait
 POLL_SECONDS = 0.001
+SAVING_SECONDS = 10.0  # that an exit waits for pages on their way to disk or a store
 
 
 class Device(Protocol):
@@ -95,10 +96,19 @@ class EngineCore:
         return outputs
 
     def finish(self) -> None:
-        """Ends every request, and waits for the step that is running."""
+        """Ends every request, and waits for the step that is running and for pages that are being saved."""
         for id in list(self.scheduler.sequences):
             self.scheduler.end(id)
         self.step(0)
+        self.settle()
+
+    def settle(self) -> None:
+        """Takes the steps that save pages, unless a request comes."""
+        scheduler, deadline = self.scheduler, time.monotonic() + SAVING_SECONDS
+        while (
+            not scheduler.sequences and (self._running or scheduler.connector.is_saving) and time.monotonic() < deadline
+        ):
+            self.step()
 
     def _send_masks(self, device: MaskingDevice) -> None:
         """It waits while the forward pass runs, and for as long as that holds up nobody. So a lone request repeats."""

@@ -33,6 +33,7 @@ from ..runner.compiling import Compiler
 from ..runner.programs import Programs
 from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
+from ..tiers.opening import Stores
 from .core import EngineCore
 from .graphs import compile_graphs, wants_graphs
 from .opening import activation_dtype, check_draft_travels, open_to_serve, with_head
@@ -49,18 +50,21 @@ OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout", "transfer_host", "
 
 def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tuple[EngineCore, int]:
     """The leader's engine, once every program has run, and the port at which it listens for transfers."""
-    started, (runner, step_seconds, pools) = time.monotonic(), start_runner(model, folder, options, hosts)
+    started, stores = time.monotonic(), Stores(options) if options.tiers else None
+    runner, step_seconds, pools = start_runner(model, folder, options, hosts, stores)
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
     core = EngineCore(scheduler, runner, hosts.send_plan)
     if pools:
         scheduler.connect(pools.lead(scheduler, core.defer))
+    if stores:
+        stores.connect(scheduler, runner, core.defer)
     return core, pools.port if pools else 0
 
 
 def start_runner(
-    model: str, folder: Path, options: Options, hosts: Hosts
+    model: str, folder: Path, options: Options, hosts: Hosts, stores: Stores | None = None
 ) -> tuple[Runner, np.ndarray, "PoolLink | None"]:
     """Also gives what its steps take."""
     config = with_head(read_config(folder, options.layers), options)
@@ -75,6 +79,8 @@ def start_runner(
     hosts.agree({"the kernels": "cpu" if kernels.name.startswith("cpu") else kernels.name})
     if options.role != "both":
         check_draft_travels(chosen.decoder.cache)
+    if stores:
+        stores.suit(checkpoint, whole)
     log_summary(chosen, kernels, machine, options)
     runner = load_runner(checkpoint, chosen, kernels, graphs=wants_graphs(options, kernels))
     warm_up(runner, hosts)

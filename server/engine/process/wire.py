@@ -50,7 +50,7 @@ class Ping(msgspec.Struct, tag=True):
 
 
 class Stop(msgspec.Struct, tag=True):
-    """Dismisses the other hosts."""
+    """Saves the last pages, and dismisses the other hosts."""
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -99,7 +99,12 @@ class Compiler:
             return SIGNATURES[name].call(functools.partial(stage, (name, size)), state, arguments)
 
         state |= DeviceState(devices.shapes(self._programs.weight_shapes), *run("empty_state", 0))._asdict()
-        blocks = Blocks(lambda _: devices.shapes(self._programs.cache.shapes(limits.block_pages)), lambda *_: None)
+        blocks = Blocks(
+            lambda _: devices.shapes(self._programs.cache.shapes(limits.block_pages)),
+            lambda *_: None,
+            lambda _: devices.shapes(self._programs.cache.whole.shapes(limits.block_pages)),
+            lambda *_: None,
+        )
         for plan in plans:
             masks = devices.shapes(jax.ShapeDtypeStruct((limits.ranks, plan.rows, limits.mask_words), jnp.int32))
             run_sampling(run, plan, blocks, *run_forward(run, plan, blocks), masks)

@@ -34,20 +34,21 @@ class Order(NamedTuple):
         return Order(slot, first + offsets, offsets < count, upload[3 : 3 + size], token_ids)
 
 
+def take_pages(pool: Pool, tables: Tables, pages: jax.Array, group: ContextGroup) -> Pool:
+    def take(whole: jax.Array) -> jax.Array:
+        if whole.shape[1] == len(tables.tags):
+            return whole[_layers(whole), pages]
+        own = whole.at[_layers(whole), group.deal.pages(pages, whole.shape[1])].get(mode="fill", fill_value=0)
+        return group.add(as_bits(own)).view(whole.dtype)
+
+    return jax.tree.map(take, pool)
+
+
 def export_pages(
     dtype: DTypeLike, pool: Pool, tables: Tables, order: Order, group: ContextGroup = ALONE
 ) -> tuple[Pool, jax.Array]:
     """The block in the other pool's precision, and whether all its tags match, [1]."""
-    pages = tables.pages[order.slot, order.places]
-
-    def take(whole: jax.Array) -> jax.Array:
-        if whole.shape[1] == len(tables.tags):
-            return whole[_layers(whole), pages]
-        bits = jnp.dtype(f"uint{8 * whole.dtype.itemsize}")
-        own = whole.at[_layers(whole), group.deal.pages(pages, whole.shape[1])].get(mode="fill", fill_value=0)
-        return group.add(own.view(bits)).view(whole.dtype)
-
-    block = jax.tree.map(take, pool)
+    block = take_pages(pool, tables, tables.pages[order.slot, order.places], group)
     block = jax.tree.map(lambda part: part.converted(dtype), block, is_leaf=lambda part: isinstance(part, Pages))
     return block, (tables.matches(order.slot, order.places) | ~order.is_wanted).all(keepdims=True)
 
@@ -66,6 +67,10 @@ def import_pages(
     pool = jax.tree.map(put, pool, block)
     tables = tables.stamp(jnp.stack([jnp.where(is_wanted, slot, len(tables.pages)), places, stamps], axis=1))
     return pool, token_ids.at[pages].set(order.token_ids, mode="drop"), tables
+
+
+def as_bits(array: jax.Array) -> jax.Array:
+    return array.view(f"uint{8 * array.dtype.itemsize}")
 
 
 def _layers(whole: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from ....model.step import Pool, context_group
 from ....sharding.split import EVERY_AXIS
 from .. import plan
 from ..messages import MAX_TOP_LOGPROBS
-from . import commit, drafting, moving
+from . import commit, drafting, moving, whole_pages
 from .inputs import Rows, make_inputs
 from .state import program
 from .tables import Tables
@@ -43,7 +43,7 @@ class Programs:
         self._graph, state = nnx.split(decoder)
         self.weight_shapes, self._structure = jax.tree.flatten(state)
         self.kernels, self.limits, self.cache, self._count_load = kernels, limits, decoder.cache, count_load
-        self._devices = decoder.layout.mesh.devices
+        self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.devices
         self._group = context_group(decoder.config, decoder.layout)
         # All that decides what they compile to: the first for every program, and the second for the model's.
         self.key = inspect.getmembers(type(self), inspect.isfunction), kernels, limits
@@ -164,6 +164,19 @@ class Programs:
     ) -> tuple[Pool, jax.Array, Tables, None]:
         own = moving.Order.of(self._own(order), self.limits)
         return *moving.import_pages(pool, token_ids, tables, block, own, self._group), None
+
+    @program(reads="pool tables", of_model=True)
+    def save_pages(self, pool: Pool, tables: Tables, order: jax.Array) -> tuple[Pool, jax.Array]:
+        """A whole block, and whether each page has its tag."""
+        pages, tags = self._own(order)
+        block = moving.take_pages(pool, tables, jnp.maximum(pages, 0), self._group)
+        return whole_pages.gather(block, tables.tags[pages] == tags, pages[0] >= 0, self.cache, self._mesh)
+
+    @program("pool token_ids tables", of_model=True)
+    def load_pages(
+        self, pool: Pool, token_ids: jax.Array, tables: Tables, block: Pool, order: jax.Array
+    ) -> tuple[Pool, jax.Array, Tables, None]:
+        return self.import_pages(pool, token_ids, tables, whole_pages.spread(block, self.cache, self._mesh), order)
 
     def _rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
         return jax.tree.map(self._of_all_ranks, sampling.rank(logits, tokens, MAX_TOP_LOGPROBS))

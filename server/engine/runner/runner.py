@@ -24,10 +24,12 @@ class Runner:
         """`graphs` are some of the same programs, for warm-up to put in the others' place if they prove right."""
         self.programs, self.limits, self.devices = programs, programs.limits, devices
         self.compiled, self.graphs = compiled, graphs
-        self.blocks = Blocks(self._blank_block, lambda _, block: jax.block_until_ready(block))  # for warm-up
+        self.blocks = Blocks(  # for warm-up; and a follower has no part in the tiers but to run their programs
+            self._blank_block, lambda _, block: jax.block_until_ready(block), lambda _: self._no_pages, lambda *_: None
+        )
         self._state: dict[str, Any] = {"weights": weights}  # DeviceState's fields
         self._unsampled: tuple[Any, ...] = ()  # a step that waits for its masks
-        self._zeros = functools.cache(lambda device, shape: jax.device_put(np.zeros(shape, np.int32), device))
+        self._zeros = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
         self.reset()
 
     @property
@@ -63,15 +65,28 @@ class Runner:
             self.sample(masks)
         return wait
 
+    def on_first_device(self, tree: Any) -> Any:
+        """The other devices get zeros. So does that one, if the leaves are only shapes."""
+
+        def upload(leaf: Any) -> jax.Array:
+            is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
+            return self.devices.upload(
+                self._zeros(device, leaf.shape, leaf.dtype) if number or is_shape else leaf
+                for number, device in self.devices.local.items()
+            )
+
+        return jax.tree.map(upload, tree)
+
+    @functools.cached_property
+    def _no_pages(self) -> Any:
+        return self.on_first_device(self.programs.cache.whole.shapes(self.limits.block_pages))
+
     def _run(self, name: str, size: int, *arguments: Any) -> Any:
         return SIGNATURES[name].call(self.compiled[name, size], self._state, arguments)
 
     def _upload_masks(self, plan: StepPlan, masks: np.ndarray | None) -> jax.Array:
         shape = self.limits.ranks, plan.rows, self.limits.mask_words
-        return self.devices.upload(
-            self._zeros(device, shape) if number or masks is None else masks
-            for number, device in self.devices.local.items()
-        )
+        return self.on_first_device(jax.ShapeDtypeStruct(shape, np.int32) if masks is None else masks)
 
     def _read_later(self, result: StepResult) -> Callable[[], StepResult]:
         arrays, tree = jax.tree.flatten(result)

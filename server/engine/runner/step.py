@@ -21,16 +21,21 @@ class Blocks(NamedTuple):
 
     take: Callable[[Move], Any]
     put: Callable[[Move, Any], Any]
+    load: Callable[[Move], Any]  # the same for the tiers, whose blocks are whole and on the first device
+    save: Callable[[Move, Any], Any]
 
 
 def run_forward(run: Run, plan: StepPlan, blocks: Blocks) -> tuple[StepResult, Forward | None, Any]:
     """All that needs no masks. It also gives the forward pass and the logits, for `run_sampling`."""
+    for move in plan.saves:
+        blocks.save(move, run("save_pages", 0, move.upload))
     for writes in plan.spilled_writes:
         run("write", 0, writes)
     for history in plan.histories:
         run("set_history", 0, history)
     for move in plan.imports:
-        run("import_pages", 0, blocks.take(move), move.upload)
+        name, take = ("load_pages", blocks.load) if move.is_tiered else ("import_pages", blocks.take)
+        run(name, 0, take(move), move.upload)
     result, forward, logits = StepResult(None, None, None, []), None, None
     if plan.bucket:
         forward = run("forward", plan.bucket, plan.upload)
@@ -93,12 +98,14 @@ def padding_plans(limits: Limits) -> list[StepPlan]:
         return np.full((limits.ranks, *shape), value, np.int32)
 
     moves = tuple(Move(b"", 0, 0, 0, dtype, filled(0, limits.move_size)) for dtype in KV_DTYPES)
+    load = dataclasses.replace(moves[0], is_tiered=True)
     bulky = dataclasses.replace(
         padding_step(limits, 0, 0),
         spilled_writes=(filled(limits.slots, SPILLED_WRITES, 3),),
         histories=(filled(limits.slots, 1 + limits.vocab),),
-        imports=moves[:1] * (limits.role == "decode"),
+        imports=moves[:1] * (limits.role == "decode") + (load,) * limits.has_tiers,
         exports=moves * (limits.role == "prefill"),
+        saves=(dataclasses.replace(load, upload=filled(-1, 2, limits.block_pages)),) * limits.has_tiers,
     )
     steps, scored = _every_bucket(limits, limits.token_buckets), (filled(-1, SCORED_ROWS, 2),)
     return [bulky, *(dataclasses.replace(plan, scored=scored) for plan in steps)]

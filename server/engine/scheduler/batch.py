@@ -43,7 +43,8 @@ class BatchBuilder:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.size or self.writes or self.cache.writes or self.cache.imports or self.cache.exports)
+        cache = self.cache
+        return not (self.size or self.writes or cache.writes or cache.imports or cache.exports or cache.saves)
 
     def fill_slot(self, sequence: Sequence) -> None:
         slot, request = sequence.slot, sequence.request

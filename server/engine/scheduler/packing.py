@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..kv_cache.manager import Block
+from ..kv_cache.manager import Block, Save
 from ..plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, StepPlan, Upload
 from .batch import BatchBuilder
 
@@ -50,6 +50,7 @@ def pack(batches: list[BatchBuilder], limits: Limits, least_tokens: int = 0) -> 
         scored=_blocks(scored, SCORED_ROWS, 2, -1),
         imports=tuple(_move(block, limits) for batch in batches for block in batch.cache.imports),
         exports=tuple(_move(block, limits) for batch in batches for block in batch.cache.exports),
+        saves=tuple(_save(each, rank, limits) for rank, batch in enumerate(batches) for each in batch.cache.saves),
     )
 
 
@@ -73,7 +74,14 @@ def _move(block: Block, limits: Limits) -> Move:
     upload = _joined(
         [_padded(order * (rank == block.rank), size, 0) for rank in range(limits.ranks)], limits.ranks, size
     )
-    return Move(block.transfer.key, block.rank, block.first, block.count, block.transfer.kv_dtype, upload)
+    transfer = block.transfer
+    return Move(transfer.key, block.rank, block.first, block.count, transfer.kv_dtype, upload, transfer.is_tiered)
+
+
+def _save(save: Save, rank: int, limits: Limits) -> Move:
+    size = limits.block_pages
+    parts = [_padded(each if own == rank else [], size, -1) for own in range(limits.ranks) for each in save[1:]]
+    return Move(save.key, rank, 0, len(save.pages), "", _joined(parts, limits.ranks, 2, size), is_tiered=True)
 
 
 def _padded(values: Numbers, size: int, padding: int) -> bytes:

@@ -49,7 +49,8 @@ class RankScheduler:
         return load < self.limits.slots and pages + load < available
 
     def enqueue(self, sequence: Sequence) -> None:
-        cached = self.cache.count_cached(sequence) * self.limits.page_size
+        pages = self.cache.count_cached(sequence)
+        cached = (pages + self.cache.connector.count_held(sequence, pages)) * self.limits.page_size
         self.lane_of(sequence).waiting[sequence] = lacking = sequence.length - cached
         sequence.is_short = lacking < SHORT_TOKENS
 
@@ -192,7 +193,7 @@ class RankScheduler:
             if not (may_preempt and self.queued.running):
                 return None
             self._preempt(batch)
-        return hits
+        return hits if cache.connector.may_evict(sequence, len(hits), wanted) else None
 
     def _grow(self, sequence: Sequence, tokens: int, batch: BatchBuilder) -> bool:
         """False if the sequence is itself preempted in the search for pages."""

@@ -108,6 +108,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         now, batches = self.clock(), [BatchBuilder(self.limits) for _ in self.ranks]
         pairs = list(zip(self.ranks, batches, strict=True))
+        self.connector.begin_step()
         for rank, batch in pairs:
             rank.schedule(rank.live, batch, self.limits.step_tokens, now)
         live = [batch.size for batch in batches]
@@ -118,13 +119,15 @@ class Scheduler:
             rank.schedule(rank.queued, batch, allowed, now)
         queued = max(batch.size - tokens for batch, tokens in zip(batches, live, strict=True))
         is_timed = kind in ("alone", "trial") and any(rank.queued for rank in self.ranks)  # drafts would skew that
-        for rank, batch in pairs:
+        for number, (rank, batch) in enumerate(pairs):
             if self._policy and not is_timed and kind != "gap":
                 rank.add_drafts(batch, self._policy, for_queued=kind == "full")
             if self.limits.head_drafts and (drawing := len(batch.rows) - batch.rows.count(0)):
                 batch.runs_head = not self._policy or self._policy.may_pay(drawing)
                 rank.reserve_for_head(batch)
             batch.cache = rank.cache.take_updates()
+            if batch.cache.filled:
+                self.connector.note_filled(number, batch.cache.filled)
             self.totals.preemptions += batch.preemptions
         if all(batch.is_empty for batch in batches):
             return None

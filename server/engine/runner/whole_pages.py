@@ -1,0 +1,65 @@
+"""Pages for the tiers have all their heads, and pass through the mesh's first device. So only the leader needs stores.
+
+Values move as bits, in sums to which all devices but one add zeros.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ....model.cache import CacheSpec
+from ....model.step import Pool
+from ....sharding.layout import Shard
+from ....sharding.mesh import Mesh
+from ....sharding.split import EVERY_AXIS
+from .moving import as_bits
+
+HEADS_AXIS = 3  # of [layers, pages, keys and values, heads, ...]
+ALIGNMENT = 64  # bytes, at which a CPU device takes an array without copying it
+
+
+def gather(
+    block: Pool, tags_match: jax.Array, is_own: jax.Array, cache: CacheSpec, mesh: Mesh
+) -> tuple[Pool, jax.Array]:
+    """From each device's share of a block, where `is_own` on the rank that saves it. A tag must match on them all."""
+    if mesh.devices == 1:
+        return block, tags_match
+
+    def join(share: jax.Array, heads: Shard | None) -> jax.Array:
+        starts = [heads.start(device) if heads else 0 for device in range(mesh.tp)]
+        firsts = [starts.index(start) == device for device, start in enumerate(starts)]
+        bits = jnp.where(is_own & jnp.array(firsts)[lax.axis_index(EVERY_AXIS) % mesh.tp], as_bits(share), 0)
+        if heads:
+            whole = jnp.zeros((*bits.shape[:HEADS_AXIS], heads.size, *bits.shape[HEADS_AXIS + 1 :]), bits.dtype)
+            bits = lax.dynamic_update_slice_in_dim(whole, bits, heads.start(), HEADS_AXIS)
+        return lax.psum(bits, EVERY_AXIS).view(share.dtype)
+
+    return _each_array(join, block, cache), lax.psum((is_own & ~tags_match).astype(jnp.int32), EVERY_AXIS) == 0
+
+
+def spread(block: Pool, cache: CacheSpec, mesh: Mesh) -> Pool:
+    """Each device's share of the block that the first one has. The others have zeros."""
+
+    def share(whole: jax.Array, heads: Shard | None) -> jax.Array:
+        whole = lax.psum(as_bits(whole), EVERY_AXIS).view(whole.dtype)
+        return lax.dynamic_slice_in_dim(whole, heads.start(), heads.share, HEADS_AXIS) if heads else whole
+
+    return _each_array(share, block, cache) if mesh.devices > 1 else block
+
+
+def empty_block(like: Any) -> np.ndarray:
+    """On the host, to be filled and uploaded."""
+    size = math.prod(like.shape) * like.dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size].view(like.dtype).reshape(like.shape)
+
+
+def _each_array(change: Callable[[jax.Array, Shard | None], jax.Array], block: Pool, cache: CacheSpec) -> Pool:
+    """A draft head's arrays are cut by its own heads."""
+    own = jax.tree.map(lambda array: change(array, cache.heads), block._replace(draft=None))
+    return own._replace(draft=block.draft and cache.draft and _each_array(change, block.draft, cache.draft))
