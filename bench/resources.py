@@ -128,11 +128,11 @@ def _attention(problem: PagedAttention | LatentAttention, sample: Sample, layer:
 
 def _selection(problem: TokenSelection, sample: Sample, layer: Any) -> list[Launch]:
     """Scores and places pass through a block's scratch, and the merge reads every piece's best."""
-    blocks, top = SMS * SELECTING_BLOCKS_PER_SM, problem.heads.top
-    schedule = jax.device_get(selection.make_schedule(sample.batch, top, blocks))
+    blocks, top = SMS * SELECTING_BLOCKS_PER_SM, problem.heads.top_keys
+    schedule = jax.device_get(selection.make_schedule(sample.batch, problem.heads, blocks))
     busy = np.count_nonzero(np.diff(schedule.cut_tiles) | np.diff(schedule.cut_pages))
     works = np.count_nonzero(schedule.tiles.rows) + np.count_nonzero(schedule.piece)
-    keys = schedule.tiles.pages.sum() * PAGE_SIZE * (token_bytes(layer) + 8)
+    keys = schedule.tiles.pages.sum() * PAGE_SIZE * (token_bytes(layer) * problem.heads.pool + 8)
     queries = works * selection.TILE_ROWS * 2 * math.prod(problem.query_shape)
     mergers = np.count_nonzero(schedule.piece % FAN_IN == 1)  # at the first level, with one row to a tile
     main = Launch(Buffers.allocate(layer).keys.shape[0], blocks, busy, keys + queries + works * top * 8)

@@ -2,6 +2,8 @@
 
 A block is one warpgroup, and walks its stretch of the schedule in rounds. It scores a few segments of keys into its
 scratch, and then, for each query, keeps the best of those and of the best so far.
+
+Here a page is always PAGE_SIZE keys. Where tokens are pooled, it is put together from several pages of the cache.
 """
 
 import functools
@@ -19,13 +21,14 @@ from .. import mosaic
 from ..batch import Batch
 from ..mosaic import Interpret, Ref
 from ..pages import PAGE_SIZE, Pages
-from . import IndexHeads, Select, reference
+from . import IndexHeads, Select, unpooling
 from .hopper_best import MOST_TOP, NEW_SEGMENTS, WARPS, Selector, Tokens, load, segment_shape
 from .hopper_merge import merge
 from .hopper_schedule import HEIGHTS, TILE_ROWS, Schedule, Tiles, height_index, make_schedule, piece_slot
 from .hopper_scores import DIM, HEADS, Buffers, Scorer
 
 BLOCKS_PER_SM = 2  # one has the tensor cores while the other sums or chooses
+POOLS = 1, 4
 
 
 def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = None, sms: int = mosaic.SMS) -> Select:
@@ -35,13 +38,13 @@ def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = N
         raise NotImplementedError(
             f"Hopper selection keeps a multiple of {PAGE_SIZE} up to {MOST_TOP}, not {heads.top}."
         )
-    if heads.pool > 1:
-        return reference.token_selection(batch, heads)
-    blocks = sms * BLOCKS_PER_SM
-    schedule = make_schedule(batch, heads.top, blocks)
+    if heads.pool not in POOLS:
+        raise NotImplementedError(f"Hopper selection takes pools of 1 or 4 tokens, not {heads.pool}.")
+    blocks, top = sms * BLOCKS_PER_SM, heads.top_keys
+    schedule = make_schedule(batch, heads, blocks)
 
     def segments(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*shape, *segment_shape(heads.top)), jnp.int32)
+        return jax.ShapeDtypeStruct((*shape, *segment_shape(top)), jnp.int32)
 
     best = segments(2 * blocks, TILE_ROWS)
     outputs = _Outputs(segments(batch.tokens), Tokens(best, best), segments(blocks, 1 + TILE_ROWS, NEW_SEGMENTS))
@@ -49,7 +52,7 @@ def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = N
     def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> jax.Array:
         _check(queries, pages)
         chosen, pieces, _ = mosaic.launch(
-            lambda *refs: _Block(heads.top, interpret, *refs).run(),
+            lambda *refs: _Block(heads, interpret, *refs).run(),
             "token_selection_bf16" if pages.scales is None else "token_selection_fp8",
             blocks,
             warpgroups=1,
@@ -57,9 +60,9 @@ def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = N
             scratch_types=[Buffers.allocate(pages), plgpu.SMEM((WARPS,), jnp.int32)],
             interpret=interpret,
         )(_by_head(queries), _by_head(weights), pages, jnp.reshape(layer, 1), batch.page_table, schedule)[0]
-        return merge(chosen, pieces, schedule, heads.top, interpret).reshape(batch.tokens, -1)[:, : heads.top]
+        return merge(chosen, pieces, schedule, top, interpret).reshape(batch.tokens, -1)[:, :top]
 
-    return select
+    return unpooling(select, batch, heads)
 
 
 def _check(queries: jax.Array, pages: Pages) -> None:
@@ -92,7 +95,7 @@ class _Work(NamedTuple):
 
 @dataclass(frozen=True)
 class _Block:
-    top: int
+    heads: IndexHeads
     interpret: Interpret
     queries: Ref  # [tokens * HEADS, DIM]
     weights: Ref  # [tokens * HEADS]
@@ -142,10 +145,11 @@ class _Block:
         best = self.outputs.best.at(piece_slot(block, work.first_page == 0), row)
         scored = Tokens(self.outputs.scored.at[block, 1 + row], self.outputs.scored.at[block, 0])
         # This hides later tokens, unused positions and whatever an earlier round left.
-        visible = jnp.minimum(tile.first_position + row + 1, end * PAGE_SIZE) - first * PAGE_SIZE
+        complete = lax.div(tile.first_position + row + 1, self.heads.pool)
+        visible = jnp.minimum(complete, end * PAGE_SIZE) - first * PAGE_SIZE
         new = [(scored.at(index), visible - index * math.prod(best.scores.shape)) for index in range(NEW_SEGMENTS)]
-        earlier = best, jnp.where(first == work.first_page, 0, self.top)
-        Selector(self.top, self.exchange, self.interpret).keep_best([earlier, *new], best)
+        earlier = best, jnp.where(first == work.first_page, 0, self.heads.top_keys)
+        Selector(self.heads.top_keys, self.exchange, self.interpret).keep_best([earlier, *new], best)
 
         @pl.when(end - work.first_page == tile.pages)
         def _() -> None:

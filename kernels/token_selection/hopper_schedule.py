@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from ..batch import Batch
 from ..mosaic import Index
 from ..pages import PAGE_SIZE
+from . import IndexHeads
 
 TILE_ROWS = 8
 HEIGHTS = (1, 2, 4, TILE_ROWS)  # a tile is scored at the first that holds its rows
@@ -25,7 +26,7 @@ class Tiles(NamedTuple):
     rows: jax.Array
     first_position: jax.Array
     slot: jax.Array
-    pages: jax.Array  # that the last row sees
+    pages: jax.Array  # of PAGE_SIZE keys, that the last row sees
 
 
 class Schedule(NamedTuple):
@@ -41,9 +42,9 @@ class Schedule(NamedTuple):
         return Tiles(*(field[index] for field in self.tiles))
 
 
-def make_schedule(batch: Batch, top: int, blocks: int) -> Schedule:
-    tiles = _list_tiles(batch)
-    overhead = top // PAGE_SIZE // 2 + 1  # of a tile's last round of choosing, in pages; an estimate
+def make_schedule(batch: Batch, heads: IndexHeads, blocks: int) -> Schedule:
+    tiles = _list_tiles(batch, heads.pool)
+    overhead = heads.top_keys // PAGE_SIZE // 2 + 1  # of a tile's last round of choosing, in pages; an estimate
     page_costs = jnp.asarray(PAGE_COSTS)[height_index(tiles.rows)]
     costs = jnp.where(tiles.rows > 0, (tiles.pages + overhead) * page_costs, 0)
     ends = jnp.cumsum(costs)
@@ -67,7 +68,7 @@ def piece_slot(block: Index, is_first: jax.Array) -> jax.Array:
     return 2 * block + jnp.where(is_first, 1, 0)
 
 
-def _list_tiles(batch: Batch) -> Tiles:
+def _list_tiles(batch: Batch, pool: int) -> Tiles:
     """The list ends with at least one tile of no rows, where the last cut falls."""
     sequences = len(batch.slots)
     starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
@@ -79,5 +80,5 @@ def _list_tiles(batch: Batch) -> Tiles:
     first_row = starts[sequence] + (index - (count_ends - counts)[sequence]) * TILE_ROWS
     rows = jnp.clip(ends[sequence] - first_row, 0, TILE_ROWS)
     position = batch.context_lengths[sequence] - ends[sequence] + first_row
-    pages = jnp.where(rows > 0, (position + rows - 1) // PAGE_SIZE + 1, 0)
+    pages = jnp.where(rows > 0, (position + rows - 1) // (PAGE_SIZE * pool) + 1, 0)
     return Tiles(first_row, rows, position, batch.slots[sequence], pages)

@@ -3,6 +3,7 @@
 Keys are the rows of the product, so that FP8 is decoded in registers and a query's heads lie side by side.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,19 +32,19 @@ class Buffers(NamedTuple):
     weights: Ref  # [TILE_ROWS * HEADS]
     tile_landed: Ref
     keys: Ref  # [stages, PAGE_SIZE, DIM]; a page of the context takes stage page % stages
-    scales: Ref | None  # [stages, PAGE_SIZE]
+    scales: Ref | None  # [stages, parts * PAGE_SIZE]: a copy lands at a multiple of 128 bytes, so parts have gaps
     landed: Ref  # a barrier for each stage
 
     @classmethod
     def allocate(cls, pool: Pages) -> "Buffers":
-        stages = KEY_BYTES // (PAGE_SIZE * DIM * pool.values.dtype.itemsize)
+        stages, parts = KEY_BYTES // (PAGE_SIZE * DIM * pool.values.dtype.itemsize), PAGE_SIZE // pool.page_rows
         return cls(
             mosaic.operand_buffer((TILE_ROWS * HEADS, DIM), jnp.bfloat16),
             plgpu.SMEM((TILE_ROWS * HEADS,), jnp.float32),
             plgpu.Barrier(num_arrivals=2),
             mosaic.operand_buffer((stages, PAGE_SIZE, DIM), pool.values.dtype),
-            None if pool.scales is None else plgpu.SMEM((stages, PAGE_SIZE), pool.scales.dtype),
-            plgpu.Barrier(num_arrivals=1 if pool.scales is None else 2, num_barriers=stages),
+            None if pool.scales is None else plgpu.SMEM((stages, parts * PAGE_SIZE), pool.scales.dtype),
+            plgpu.Barrier(num_arrivals=parts * (1 if pool.scales is None else 2), num_barriers=stages),
         )
 
 
@@ -68,19 +69,35 @@ class Scorer:
 
         @pl.loop(first_page, jnp.minimum(first_page + self.depth, self.end_page))
         def _(page: jax.Array) -> None:
-            self.fetch(self.table[page], lax.rem(page, self.depth))
+            self.fetch(self.parts_of(page), lax.rem(page, self.depth))
 
         plgpu.barrier_wait(self.buffers.tile_landed)
 
-    def fetch(self, pool_page: jax.Array, stage: jax.Array) -> None:
-        buffers = self.buffers
-        for source, target in [(self.pool.values, buffers.keys), (self.pool.scales, buffers.scales)]:
+    def parts_of(self, page: jax.Array) -> list[jax.Array]:
+        """The pages of the pool that hold these PAGE_SIZE keys. The table may end before the last of them."""
+        count = PAGE_SIZE // self.pool.page_rows
+        others = (jnp.minimum(page * count + index, self.table.shape[0] - 1) for index in range(1, count))
+        return [self.table[entry] for entry in (page * count, *others)]
+
+    def fetch(self, parts: list[jax.Array], stage: jax.Array) -> None:
+        buffers, rows = self.buffers, self.pool.page_rows
+        arrays = (self.pool.values, buffers.keys, rows), (self.pool.scales, buffers.scales, PAGE_SIZE)
+        for (index, part), (source, target, stride) in itertools.product(enumerate(parts), arrays):
             if source is not None:
-                plgpu.copy_gmem_to_smem(source.at[self.layer, pool_page], target.at[stage], buffers.landed.at[stage])
+                within = target.at[stage, pl.ds(index * stride, rows)]
+                plgpu.copy_gmem_to_smem(source.at[self.layer, part], within, buffers.landed.at[stage])
+
+    def join(self, parts: list[jax.Array]) -> jax.Array:
+        """Of a [PAGE_SIZE] array for each part, the entries of that part's own keys."""
+        joined = parts[0]
+        for index, part in enumerate(parts[1:], 1):
+            joined = jnp.where(_key_numbers() < index * self.pool.page_rows, joined, part)
+        return joined
 
     def score(self, page: jax.Array, queries: int) -> jax.Array:
         """[1 + queries, PAGE_SIZE]: the keys' places, then their scores for each of the tile's first queries."""
-        places = self.table[page] * PAGE_SIZE + plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE,), 0, layout=PER_KEY)
+        firsts = [(part - index) * self.pool.page_rows for index, part in enumerate(self.parts_of(page))]
+        places = self.join([first + _key_numbers() for first in firsts])
         keys, scales = self.take_keys(page)
         rows, step = [places], min(queries, QUERIES_PER_PRODUCT) * HEADS
         for first in range(0, queries * HEADS, step):
@@ -91,12 +108,16 @@ class Scorer:
     def take_keys(self, page: jax.Array) -> tuple[jax.Array, jax.Array | float]:
         """Empties the page's stage into registers and refills it. Scales are positive, so they can wait for the sum."""
         buffers, stage, later = self.buffers, lax.rem(page, self.depth), page + self.depth
-        next_in_stage = self.table[jnp.minimum(later, self.end_page - 1)]  # early, to overlap the wait
+        next_in_stage = self.parts_of(jnp.minimum(later, self.end_page - 1))  # early, to overlap the wait
         plgpu.barrier_wait(buffers.landed.at[stage])
         keys, scales = plgpu.load(buffers.keys.at[stage], layout=MATRIX), 1.0
         if buffers.scales is not None:
             keys = fp8.decode(keys).astype(jnp.bfloat16)  # which is exact
-            scales = plgpu.load(buffers.scales.at[stage], layout=PER_KEY, optimized=False).astype(jnp.float32)
+            gap = PAGE_SIZE - self.pool.page_rows
+            windows = (buffers.scales.at[stage, pl.ds(index * gap, PAGE_SIZE)] for index in range(len(next_in_stage)))
+            scales = self.join([plgpu.load(each, layout=PER_KEY, optimized=False) for each in windows]).astype(
+                jnp.float32
+            )
         plgpu.commit_smem()  # orders those loads before the TMA's writes
         pl.when(later < self.end_page)(lambda: self.fetch(next_in_stage, stage))
         return keys, scales
@@ -113,3 +134,7 @@ class Scorer:
             return jnp.maximum(products[...], 0) * factors
 
         return pl.run_scoped(multiply, plgpu.ACC((PAGE_SIZE, count)))
+
+
+def _key_numbers() -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (PAGE_SIZE,), 0, layout=PER_KEY)

@@ -21,6 +21,7 @@ from ascua.kernels.token_selection.hopper_schedule import HEIGHTS, PAGE_COSTS, T
 from support.pools import context_places
 
 GLM, HEADS = IndexHeads(32, 128, 2048), IndexHeads(32, 128, 256)  # each fills its segments; a round is 96 or 12 pages
+FLASH = dataclasses.replace(GLM, pool=4)
 TOKENS, SEQUENCES, PAGES = 3, 2, 112
 LAYER = jnp.int32(0)
 
@@ -84,7 +85,7 @@ def test_scores_that_are_not_numbers_still_give_places_in_the_context():
 )
 def test_the_schedule_shares_the_pages_in_use_evenly(sequences):
     batch, blocks = make_batch(sequences, 1024, np.zeros((256, 1), np.int32)), SMS * BLOCKS_PER_SM
-    schedule = jax.device_get(jax.jit(make_schedule, static_argnums=(1, 2))(batch, GLM.top, blocks))
+    schedule = jax.device_get(jax.jit(make_schedule, static_argnums=(1, 2))(batch, GLM, blocks))
     tiles, cut_tiles, cut_pages, piece, pieces = schedule
     assert tiles.rows.sum() == batch.query_starts[-1]
 
@@ -104,7 +105,7 @@ def test_the_schedule_shares_the_pages_in_use_evenly(sequences):
 @pytest.mark.parametrize("queries", [1, 2, 5, 8, 16])
 def test_a_few_queries_share_their_keys_and_are_spread_beside_a_prefill(queries):
     batch = make_batch([(queries, 2**20), (512, 512)], 1024, np.zeros((256, 1), np.int32))
-    tiles, cut_tiles, *_ = jax.jit(make_schedule, static_argnums=(1, 2))(batch, GLM.top, SMS * BLOCKS_PER_SM)
+    tiles, cut_tiles, *_ = jax.jit(make_schedule, static_argnums=(1, 2))(batch, GLM, SMS * BLOCKS_PER_SM)
     own = np.flatnonzero((tiles.slot == 0) & (tiles.rows > 0))
     assert len(own) == -(-queries // TILE_ROWS)
     assert np.isin(cut_tiles, own).mean() > 0.7
@@ -116,6 +117,7 @@ def test_a_few_queries_share_their_keys_and_are_spread_beside_a_prefill(queries)
         ({"queries": 64}, jnp.bfloat16, jnp.bfloat16, "32 heads of 128"),
         ({"top": 100}, jnp.bfloat16, jnp.bfloat16, "a multiple of 64"),
         ({"top": 4096}, jnp.bfloat16, jnp.bfloat16, "up to 2048"),
+        ({"pool": 16}, jnp.bfloat16, jnp.bfloat16, "pools of 1 or 4"),
         ({}, jnp.float32, jnp.bfloat16, "bfloat16 queries"),
         ({}, jnp.bfloat16, jnp.float32, "FP8 pages"),
     ],
@@ -130,10 +132,10 @@ def select(heads, batch, *arguments):
     return token_selection(batch, heads)(*arguments)
 
 
-def glm_arguments(tokens, kv_dtype, dtype=jnp.bfloat16):
+def glm_arguments(tokens, kv_dtype, dtype=jnp.bfloat16, heads=GLM):
     sequences = min(tokens, 256)
     indices = (Shape(shape, jnp.int32) for shape in [(sequences + 1,), (sequences,), (sequences,), (256, 2**14)])
-    pages = jax.eval_shape(lambda: Pages.empty(21, 20_000, (128,), kv_dtype))
+    pages = jax.eval_shape(lambda: Pages.empty(21, 20_000, (128,), kv_dtype, heads.page_rows))
     return Batch(*indices, tokens), Shape((tokens, 32, 128), dtype), Shape((tokens, 32), "f"), pages, Shape((), "i")
 
 
@@ -141,8 +143,9 @@ def glm_arguments(tokens, kv_dtype, dtype=jnp.bfloat16):
 @pytest.mark.exhaustive  # CI compiles the whole of GLM-5.2
 @pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the CUDA packages")
 @pytest.mark.parametrize(("tokens", "kv_dtype"), [(1, jnp.bfloat16), (64, jnp.float8_e4m3fn), (8192, jnp.bfloat16)])
-def test_it_compiles_for_glm(tokens, kv_dtype):
-    report = offline.compile_for(functools.partial(select, GLM), *glm_arguments(tokens, kv_dtype))
+@pytest.mark.parametrize("heads", [GLM, FLASH], ids=["glm-5.2", "flash"])
+def test_it_compiles_for_glm(heads, tokens, kv_dtype):
+    report = offline.compile_for(functools.partial(select, heads), *glm_arguments(tokens, kv_dtype, heads=heads))
     assert len(report.kernels) == 2
     for kernel in report.kernels:
         assert (kernel.spilled_bytes, kernel.warnings) == (0, ())

@@ -18,6 +18,7 @@ CASES = {  # heads, (new tokens, context length) of each sequence
     "long decode": (GLM, [(1, 2500)]),
     "mixed": (SMALL, [(1, 200), (11, 70), (3, 300)]),
     "pooled": (IndexHeads(32, 128, 256, pool=4), [(5, 5), (1, 1031), (10, 266), (1, 512)]),
+    "pooled, in several rounds": (IndexHeads(32, 128, 64, pool=4), [(2, 70), (1, 10_001)]),
 }
 KV_DTYPES = {"bf16": jnp.bfloat16, "fp8": jnp.float8_e4m3fn}
 
