@@ -13,7 +13,7 @@ SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 SHARD_INDEX, ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
 MANIFEST, UNFINISHED = "ascua.json", "UNFINISHED"  # of a converted checkpoint
 
-Quantisation = Literal["fp8", "int4", "nvfp4"]
+Quantisation = Literal["fp8", "int4", "mxfp4", "nvfp4"]
 
 
 def find_model(model: str, *, may_be_config: bool = False, is_head: bool = False) -> Path:
@@ -144,6 +144,6 @@ def _compressed(weights: Fields) -> Quantisation:
         case "int", 4:
             return "int4"
         case "float", 4:
-            return "nvfp4"
+            return "mxfp4" if weights.raw.get("group_size") == 32 else "nvfp4"
         case kind, bits:
             raise ValueError(f"{bits}-bit {kind} weights are not supported")

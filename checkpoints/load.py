@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..kernels import portable
 from ..kernels.backend import Kernels
 from ..kernels.program_cache import kept
 from ..kernels.weights import Storage, Weights
@@ -79,8 +78,8 @@ def _ahead[T](started: Iterable[T]) -> Iterator[T]:
 def _matrix(holder: Linear | Table, kernels: Kernels) -> _Matrix | None:
     if isinstance(holder, Table):
         return None
-    arrange, is_cut = portable.for_storage(kernels, holder.storage).arrange, bool(holder.columns.split.axes)
-    return _Matrix(holder.shape[2:], holder.storage, is_cut, holder.source.to_groups, arrange)
+    is_cut = bool(holder.columns.split.axes)
+    return _Matrix(holder.shape[2:], holder.storage, is_cut, holder.source.to_groups, kernels.arrange)
 
 
 def _compile(devices: Devices, matrix: _Matrix | None, groups: int, shapes: Any, sent: Share) -> tuple[Any, Any]:

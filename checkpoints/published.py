@@ -9,7 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ..kernels.weights import FP8_BLOCK, INT4_GROUP, NVFP4_GROUP, Weights
+from ..kernels.weights import FP8_BLOCK, INT4_GROUP, MXFP4_GROUP, NVFP4_GROUP, Weights
 from .folder import read_quantisation
 from .names import standard_name, standard_tensors
 from .shards import Raw, read_headers
@@ -18,6 +18,7 @@ from .stored import Checkpoint, Stored, covering, stack_of_one
 log = logging.getLogger(__name__)
 
 FLOATS = ("BF16", "F16", "F32", "F64")
+EXPONENTS = ("U8", "F8_E8M0")
 SCALES = (".weight_scale", ".weight_scale_inv", ".weight_scale_2", ".weight_global_scale")
 UNSUPPORTED = {  # by how a name ends
     "qweight": "AWQ or GPTQ",
@@ -43,7 +44,7 @@ def open_published(folder: Path, needed: Container[str]) -> Checkpoint:
             raise ValueError(f"{raws[name].path}: tensor {name} means {UNSUPPORTED[ending]}, which is not supported")
     for name in [name for name in raws if name.endswith((".weight", ".weight_packed")) and is_needed(name)]:
         module = _Module(name, raws)
-        if quantised := _fp8(module) or _int4(module) or _nvfp4(module):
+        if quantised := _fp8(module) or _int4(module) or _mxfp4(module) or _nvfp4(module):
             checkpoint[name.removesuffix("_packed")] = quantised
     for name, raw in raws.items():
         if name.endswith(SCALES) and is_needed(name):
@@ -57,6 +58,9 @@ class _Module:
     def __init__(self, name: str, raws: dict[str, Raw]) -> None:
         self.values, self.is_packed = raws[name], name.endswith("_packed")
         self._stem, self._raws = name.removesuffix("_packed"), raws
+
+    def has(self, suffix: str, dtypes: tuple[str, ...]) -> bool:
+        return self._stem + suffix in self._raws and self._raws[self._stem + suffix].dtype in dtypes
 
     def take_values(self, per_element: int) -> tuple[int, int]:
         """Gives N and K."""
@@ -74,7 +78,7 @@ class _Module:
         if name is None:
             raise ValueError(f"{self.values.path}: tensor {self._stem + suffixes[0]} is missing")
         raw = self._raws.pop(name)
-        if raw.dtype not in dtypes or (shapes and raw.shape not in shapes):
+        if raw.dtype not in dtypes or (shapes is not None and raw.shape not in shapes):
             found = f"{raw.dtype} {list(raw.shape)}, beside values of {self.values.dtype} {list(self.values.shape)}"
             raise ValueError(f"{raw.path}: tensor {name} is {found}; that quantisation is not supported")
         return raw
@@ -102,7 +106,7 @@ def _int4(module: _Module) -> Stored | None:
     if not module.is_packed or module.values.dtype != "I32":
         return None
     values, (n, k) = module.values, module.take_values(8)
-    scales = module.take("_scale", shapes=[(n, k // size) for size in (INT4_GROUP, 64, 128, k) if k % size == 0])
+    scales = module.take("_scale", shapes=_in_groups(n, k, INT4_GROUP, 64, 128, k))
     if scales.dtype != "BF16":
         _warn_once(f"The checkpoint's INT4 scales are {scales.dtype}. They are rounded to bfloat16.")
 
@@ -116,11 +120,24 @@ def _int4(module: _Module) -> Stored | None:
     return Stored((n, k), "int4", str(values.path), read)
 
 
+def _mxfp4(module: _Module) -> Stored | None:
+    if module.values.dtype != "U8" or not module.has("_scale", EXPONENTS):
+        return None
+    values, (n, k) = module.values, module.take_values(2)
+    scales = module.take("_scale", dtypes=EXPONENTS, shapes=_in_groups(n, k, MXFP4_GROUP))
+
+    def read(rows: range, columns: range) -> Weights:
+        by_group = scales.read(rows, covering(columns, MXFP4_GROUP)).view(np.uint8)
+        return stack_of_one(values.read(rows, covering(columns, 2)), by_group.T, "mxfp4")
+
+    return Stored((n, k), "mxfp4", str(values.path), read)
+
+
 def _nvfp4(module: _Module) -> Stored | None:
     if module.values.dtype != "U8":
         return None
     values, (n, k), divides = module.values, module.take_values(2), module.is_packed
-    scales = module.take("_scale", dtypes=("F8_E4M3",), shapes=[(n, k // NVFP4_GROUP)])
+    scales = module.take("_scale", dtypes=("F8_E4M3",), shapes=_in_groups(n, k, NVFP4_GROUP))
     gain = module.take("_global_scale" if divides else "_scale_2", shapes=[(), (1,)])
 
     def read(rows: range, columns: range) -> Weights:
@@ -129,6 +146,11 @@ def _nvfp4(module: _Module) -> Stored | None:
         return stack_of_one(values.read(rows, covering(columns, 2)), by_group.T, "nvfp4", gains)
 
     return Stored((n, k), "nvfp4", str(values.path), read)
+
+
+def _in_groups(n: int, k: int, *sizes: int) -> list[tuple[int, ...]]:
+    """The shapes of scales for whole groups of these sizes."""
+    return [(n, k // size) for size in sizes if k % size == 0]
 
 
 def _plain(name: str, raw: Raw) -> Stored:

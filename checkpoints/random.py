@@ -8,15 +8,15 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from ..kernels.weights import COLUMNS_PER_VALUE, INT4_GROUP, Storage, Weights
+from ..kernels.weights import COLUMNS_PER_VALUE, FOUR_BITS, INT4_GROUP, Storage, Weights
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.layers.parameters import Role
 from .stored import HEAD, Checkpoint, Stored, expected_tensors, stack_of_one
 
 NOISE_LENGTH = 1_000_003  # a prime, so that no two rows of a matrix are alike
-TYPICAL_CODE = {"fp8": 1.0, "int4": 4.3, "nvfp4": 2.9}  # the root mean square of each format's noise
-E4M3_ONE = 0x38
+TYPICAL_CODE = {"fp8": 1.0, "int4": 4.3, "mxfp4": 3.0, "nvfp4": 2.9}  # the root mean square of each format's noise
+E4M3_ONE, E8M0_ONE = 0x38, 127
 
 
 def random_checkpoint(config: Config, published: Storage | None, wanted: Mapping[Role, Storage]) -> Checkpoint:
@@ -32,14 +32,16 @@ def random_checkpoint(config: Config, published: Storage | None, wanted: Mapping
 def _make(name: str, shape: tuple[int, ...], storage: Storage, rows: range, columns: range = range(0)) -> Weights:
     if len(shape) == 1:
         return stack_of_one(np.full(len(rows), name.endswith("norm.weight"), ml_dtypes.bfloat16))
-    width = len(columns) + -len(columns) % INT4_GROUP if storage in ("int4", "nvfp4") else len(columns)
+    width = len(columns) + -len(columns) % INT4_GROUP if storage in FOUR_BITS else len(columns)
     abstract, size = _abstract((len(rows), width), storage), shape[1] ** -0.5
     first = zlib.crc32(name.encode()) + columns.start // COLUMNS_PER_VALUE[abstract.format]
     runs = np.lib.stride_tricks.sliding_window_view(_noise(storage, size), abstract.values.shape[3])
     values = runs[(first + np.arange(rows.start, rows.stop) * shape[1]) % NOISE_LENGTH]
 
     def fill(leaf: jax.Array) -> np.ndarray:
-        return np.full(leaf.shape[2:], E4M3_ONE if leaf.dtype == np.uint8 else size / TYPICAL_CODE[storage], leaf.dtype)
+        scale = size / TYPICAL_CODE[storage]
+        code = E8M0_ONE + round(np.log2(scale)) if storage == "mxfp4" else E4M3_ONE
+        return np.full(leaf.shape[2:], code if leaf.dtype == np.uint8 else scale, leaf.dtype)
 
     scales, gains = jax.tree.map(fill, (abstract.scales, abstract.gains))
     return stack_of_one(values, scales, abstract.format, gains)
@@ -54,7 +56,7 @@ def _abstract(shape: tuple[int, int], storage: Storage) -> Weights:
 def _noise(storage: Storage, size: float) -> np.ndarray:
     """Twice over, so that a row can start anywhere in it."""
     rng = np.random.default_rng(0)
-    if storage in ("int4", "nvfp4"):
+    if storage in FOUR_BITS:
         nibbles = rng.choice(np.delete(np.arange(16, dtype=np.uint8), 8), (2, NOISE_LENGTH))  # -8 would skew the mean
         return np.tile(nibbles[0] | nibbles[1] << 4, 2)
     normal = np.tile(rng.standard_normal(NOISE_LENGTH), 2)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..kernels.weights import COLUMNS_PER_SCALE, COLUMNS_PER_VALUE, INT4_GROUP, Storage, Weights
+from ..kernels.weights import COLUMNS_PER_SCALE, COLUMNS_PER_VALUE, FOUR_BITS, INT4_GROUP, Storage, Weights
 from ..model.layers.parameters import Source
 from ..sharding.layout import Shard
 from .quantise import requantise
@@ -93,7 +93,7 @@ class _Part:
         if not columns:
             values: Any = jax.ShapeDtypeStruct((count, 1, rows), self._storage)
             return Weights(values, None, "plain"), None
-        unit = COLUMNS_PER_SCALE[self._storage] if self._storage in ("int4", "nvfp4") else 1
+        unit = COLUMNS_PER_SCALE[self._storage] if self._storage in FOUR_BITS else 1
         windows = Weights.abstract((count, 1, rows, columns[0] + -columns[0] % unit), self._storage)
         is_to_convert = self._gains and self._storage != "int4"
         return windows, jax.ShapeDtypeStruct((count, *columns), np.float32) if is_to_convert else None

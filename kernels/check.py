@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from . import portable, reference, samples
+from . import reference, samples
 from .attended import Attended
 from .backend import Kernels
 from .batch import Batch
@@ -72,9 +72,8 @@ def _matmul_error(needs: Needs, kernels: Kernels) -> float:
         errors.append(row_error(*_both(multiply, kernels, rows.astype(needs.activations), weights, groups), real))
 
     for storage, inputs in sorted(needs.matrices):
-        if portable.for_storage(kernels, storage) is not kernels:
-            continue
-        weights = samples.random_weights(rng, (2, 3, 256, inputs), storage if storage in ("fp8", "int4") else "plain")
+        format = "plain" if storage in ("bfloat16", "float32") else storage
+        weights = samples.random_weights(rng, (2, 3, 256, inputs), format)
         rows = samples.rows_exact_in_fp8(rng, 24, inputs)
         compare(weights, rows, jnp.asarray([1, 0, 2]), 3)
         for sizes in [[150, 0, 70]] + [[700, 0, 400]] * (storage == "fp8"):  # then a kernel may round rows

@@ -10,7 +10,6 @@ from .latent_attention.portable import latent_attention
 from .paged_attention.portable import paged_attention
 from .sparse_attention.portable import sparse_attention
 from .token_selection.portable import token_selection
-from .weights import Storage
 
 
 def kernels() -> Kernels:
@@ -24,10 +23,3 @@ def kernels() -> Kernels:
         token_selection=token_selection,
         delta_rule=delta_rule,
     )
-
-
-def for_storage(preferred: Kernels, storage: Storage) -> Kernels:
-    """The kernels that multiply such weights. Only plain JAX reads NVFP4, and on a CPU the reference is quicker."""
-    if storage != "nvfp4":
-        return preferred
-    return reference.kernels() if preferred.name.startswith(("cpu", "reference")) else kernels()

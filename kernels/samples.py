@@ -19,7 +19,7 @@ from .prefill_attention import ExpandedHeads, Expansion
 from .rotation import Rotation
 from .routing import Router
 from .token_selection import IndexHeads
-from .weights import FP8_BLOCK, INT4_GROUP, Format, Weights
+from .weights import FP8_BLOCK, INT4_GROUP, MXFP4_GROUP, NVFP4_GROUP, Format, Weights
 
 Sequences = Sequence[tuple[int, int]]  # the new tokens and the context length of each
 
@@ -35,6 +35,13 @@ def random_weights(rng: np.random.Generator, shape: tuple[int, int, int, int], f
         scales = rng.uniform(0.5, 1.5, (layers, groups, -(-k // FP8_BLOCK), n)) * size / 100
         return Weights(values, jnp.asarray(scales, jnp.float32), format)
     values = rng.integers(0, 256, (layers, groups, n, k // 2), np.uint8)
+    if format == "mxfp4":
+        exponents = rng.integers(-1, 2, (layers, groups, k // MXFP4_GROUP, n)) + round(127 + np.log2(size / 4))
+        return Weights(jnp.asarray(values), jnp.asarray(exponents, jnp.uint8), format)
+    if format == "nvfp4":
+        scales = fp8.encode(jnp.asarray(rng.uniform(0, fp8.MAX, (layers, groups, k // NVFP4_GROUP, n)), jnp.float32))
+        gains = rng.uniform(0.5, 1.5, (layers, groups, 1, n)) * size / 750
+        return Weights(jnp.asarray(values), scales, format, jnp.asarray(gains, jnp.float32))
     scales = rng.uniform(-1, 1, (layers, groups, k // INT4_GROUP, n)) * size / 2.7
     return Weights(jnp.asarray(values), jnp.asarray(scales, jnp.bfloat16), format)
 

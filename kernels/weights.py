@@ -9,14 +9,16 @@ from jax.typing import DTypeLike
 
 from . import fp8
 
-Format = Literal["plain", "fp8", "int4", "nvfp4"]
-Storage = Literal["bfloat16", "float32", "fp8", "int4", "nvfp4"]  # a format, with a plain one's type
+Format = Literal["plain", "fp8", "int4", "mxfp4", "nvfp4"]
+Storage = Literal["bfloat16", "float32", "fp8", "int4", "mxfp4", "nvfp4"]  # a format, with a plain one's type
 
 FP8_BLOCK = 128
 INT4_GROUP = 32
+MXFP4_GROUP = 32
 NVFP4_GROUP = 16
-COLUMNS_PER_SCALE: dict[str, int] = {"fp8": FP8_BLOCK, "int4": INT4_GROUP, "nvfp4": NVFP4_GROUP}
-COLUMNS_PER_VALUE: dict[Format, int] = {"plain": 1, "fp8": 1, "int4": 2, "nvfp4": 2}
+FOUR_BITS = ("int4", "mxfp4", "nvfp4")
+COLUMNS_PER_SCALE: dict[str, int] = {"fp8": FP8_BLOCK, "int4": INT4_GROUP, "mxfp4": MXFP4_GROUP, "nvfp4": NVFP4_GROUP}
+COLUMNS_PER_VALUE: dict[Format, int] = {"plain": 1, "fp8": 1, "int4": 2, "mxfp4": 2, "nvfp4": 2}
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +30,7 @@ class Weights:
     plain   [L, G, N, K] bfloat16 or float32
     fp8     [L, G, N, K] uint8, e4m3 bits       [L, G, ceil(K/128), N] float32
     int4    [L, G, N, K/2] uint8, signed        [L, G, K/32, N] bfloat16
+    mxfp4   [L, G, N, K/2] uint8, e2m1 bits     [L, G, K/32, N] uint8, e8m0 bits
     nvfp4   [L, G, N, K/2] uint8, e2m1 bits     [L, G, K/16, N] uint8, e4m3 bits     [L, G, 1, N] float32
 
     Every output has scales of its own, so matrices can be joined or split along N anywhere, and scales that were
@@ -57,6 +60,8 @@ class Weights:
                 return cls(leaf(n, k, jnp.uint8), per_output(FP8_BLOCK, jnp.float32), storage)
             case "int4":
                 return cls(nibbles, per_output(INT4_GROUP, jnp.bfloat16), storage)
+            case "mxfp4":
+                return cls(nibbles, per_output(MXFP4_GROUP, jnp.uint8), storage)
             case "nvfp4":
                 return cls(nibbles, per_output(NVFP4_GROUP, jnp.uint8), storage, per_output(k, jnp.float32))
             case _:
@@ -89,11 +94,18 @@ class Weights:
         if self.format == "fp8":
             return [fp8.decode(values) * scales.repeat(FP8_BLOCK, -1)[..., : values.shape[-1]]]
         nibbles = [half.astype(jnp.int32) for half in (values & 15, values >> 4)]
-        if self.gains is None:
+        if self.format == "int4":
             numbers, scales = [(half ^ 8) - 8 for half in nibbles], scales.astype(jnp.float32)
+        elif self.gains is None:
+            numbers, scales = map(_decode_e2m1, nibbles), _decode_e8m0(scales)
         else:
             numbers, scales = map(_decode_e2m1, nibbles), fp8.decode(scales) * self.gains[layer, group].mT
         return [half * scales.repeat(COLUMNS_PER_SCALE[self.format] // 2, -1) for half in numbers]
+
+
+def _decode_e8m0(bits: jax.Array) -> jax.Array:
+    """2^(bits - 127), which is a float32's exponent. The least, which would be subnormal, is read as 0."""
+    return jax.lax.bitcast_convert_type(bits.astype(jnp.uint32) << 23, jnp.float32)
 
 
 def _decode_e2m1(nibbles: jax.Array) -> jax.Array:

@@ -11,8 +11,15 @@
 
 namespace ascua::matmul {
 
-constexpr int64_t kPanel = 16, kFp8Block = 128, kInt4Group = 32;
+constexpr int64_t kPanel = 16, kFp8Block = 128, kGroup = 32;
 constexpr int64_t kTaskOutputs = 64, kTaskRows = 60;  // a task's weights and rows stay in the L2 cache
+
+// The arrays of a Weights. Those that it lacks are empty.
+struct Stacks {
+  ffi::AnyBuffer values, scales, gains;
+
+  bool has_gains() const { return gains.element_count(); }
+};
 
 // One matrix, or its scales: [panels, depth, kPanel].
 template <typename T>
@@ -58,9 +65,8 @@ struct FloatMatrix {
   Panels<T> values;
   std::optional<Panels<float>> scales;
 
-  FloatMatrix(const ffi::AnyBuffer& all_values, const ffi::AnyBuffer& all_scales, int64_t matrix)
-      : values(all_values, matrix) {
-    if (kScaled) scales.emplace(all_scales, matrix);
+  FloatMatrix(const Stacks& stacks, int64_t matrix) : values(stacks.values, matrix) {
+    if (kScaled) scales.emplace(stacks.scales, matrix);
   }
 
   template <int Rows, int Vectors>
@@ -85,83 +91,131 @@ struct FloatMatrix {
   }
 };
 
-struct Int4Weights {
-  Panels<uint32_t> all_words;  // of eight weights each
-  Panels<Bf16> all_scales;
-
-  Int4Weights(const ffi::AnyBuffer& values, const ffi::AnyBuffer& scales, int64_t matrix)
-      : all_words(values, matrix), all_scales(scales, matrix) {}
+// The four-bit formats. A weight is (offset(its nibble) - kOffset) * kUnit * load(its scale), and then times its
+// output's gain, if there are gains. kParts scales span kGroup columns.
+struct Int4 {
+  using Scale = Bf16;
+  static constexpr int kOffset = 8, kParts = 1;
+  static constexpr float kUnit = 1;
+  static Words offset(Words nibbles) { return nibbles; }
 };
 
-// INT4 weights for float32 rows, which must not be rounded.
-struct ExactInt4Matrix : Int4Weights {
-  using Int4Weights::Int4Weights;
+struct Mxfp4 {
+  using Scale = Exponent;
+  static constexpr int kOffset = kE2m1Offset, kParts = 1;
+  static constexpr float kUnit = 0.5;
+  static Words offset(Words nibbles) { return offset_e2m1(nibbles); }
+};
+
+struct Nvfp4 : Mxfp4 {
+  using Scale = Fp8;
+  static constexpr int kParts = 2;
+  static constexpr float kUnit = 0.5 * kFp8Gain;
+};
+
+template <typename Format>
+struct NibbleWeights {
+  static constexpr int kParts = Format::kParts, kPartColumns = kGroup / kParts;
+
+  Panels<uint32_t> all_words;  // of eight weights each
+  Panels<typename Format::Scale> all_scales;
+  std::optional<Panels<float>> gains;
+
+  NibbleWeights(const Stacks& stacks, int64_t matrix)
+      : all_words(stacks.values, matrix), all_scales(stacks.scales, matrix) {
+    if (stacks.has_gains()) gains.emplace(stacks.gains, matrix);
+  }
+
+  template <int Rows, int Vectors>
+  void finish(int64_t first, Tile<Rows, Vectors>& total) const {
+    total.each([&](int, int vector, Floats& sum) {
+      sum *= Format::kUnit;
+      if (std::is_same_v<Format, Nvfp4>) sum *= load(gains->from(first).at(vector, 0));
+    });
+  }
+};
+
+// Four-bit weights for float32 rows, which must not be rounded.
+template <typename Format>
+struct ExactNibbleMatrix : NibbleWeights<Format> {
+  using NibbleWeights<Format>::NibbleWeights, NibbleWeights<Format>::kPartColumns;
   using Input = float;
   static constexpr int kMostRows = 6, kMostSums = kRegisters - 8;
 
   template <int Rows, int Vectors>
   ASCUA_KERNEL void multiply(const float* rows, int64_t first, Tile<Rows, Vectors>& total) const {
-    const auto words = all_words.from(first);
-    const auto scales = all_scales.from(first);
-    for (int64_t group = 0; group < scales.depth; ++group) {
+    const auto words = this->all_words.from(first);
+    const auto scales = this->all_scales.from(first);
+    for (int64_t part = 0; part < scales.depth; ++part) {
       Tile<Rows, Vectors> block;
-      for (int64_t k = group * kInt4Group; k < (group + 1) * kInt4Group; ++k) {
-        const int shift = k % 8 * 4;
-        block.add([&](int row) { return rows[row * scales.depth * kInt4Group + k]; },
-                  [&](int vector) { return to_floats((read<Ints>(words.at(vector, k / 8)) >> shift & 15) - 8); });
+      for (int64_t k = part * kPartColumns; k < (part + 1) * kPartColumns; ++k) {
+        block.add([&](int row) { return rows[row * scales.depth * kPartColumns + k]; },
+                  [&](int vector) {
+                    const Words nibbles = read<Words>(words.at(vector, k / 8)) >> int(k % 8 * 4) & 15;
+                    return to_floats(Ints(Format::offset(nibbles) & 255) - Format::kOffset);
+                  });
       }
       total.each([&](int row, int vector, Floats& sum) {
-        sum = fma(block.sums[row][vector], load(scales.at(vector, group)), sum);
+        sum = fma(block.sums[row][vector], load(scales.at(vector, part)), sum);
       });
     }
+    this->finish(first, total);
   }
 };
 
 // 32 values of a row in int8. Even columns meet the low halves of the weights' bytes, and odd ones the high halves.
+template <typename Format>
 struct Int8Group {
-  int8_t bytes[2][kInt4Group / 2];
+  int8_t bytes[2][kGroup / 2];
   float scale;
-  int32_t start;  // from dot_start
+  int32_t starts[Format::kParts];  // from dot_start; they take away what the weights' offset adds
 };
 
-// INT4 weights for rows rounded to int8.
-struct Int4Matrix : Int4Weights {
-  using Int4Weights::Int4Weights;
-  using Input = Int8Group;
+// Four-bit weights for rows rounded to int8.
+template <typename Format>
+struct NibbleMatrix : NibbleWeights<Format> {
+  using NibbleWeights<Format>::NibbleWeights, NibbleWeights<Format>::kParts;
+  using Input = Int8Group<Format>;
   static constexpr int kMostRows = 5, kMostSums = kRegisters - 16;
 
   template <int Rows, int Vectors>
-  ASCUA_KERNEL void multiply(const Int8Group* rows, int64_t first, Tile<Rows, Vectors>& total) const {
-    const auto words = all_words.from(first);
-    const auto scales = all_scales.from(first);
-    const int64_t groups = scales.depth;
+  ASCUA_KERNEL void multiply(const Input* rows, int64_t first, Tile<Rows, Vectors>& total) const {
+    constexpr int kWords = 4 / kParts;  // of a part
+    const auto words = this->all_words.from(first);
+    const auto scales = this->all_scales.from(first);
+    const int64_t groups = scales.depth / kParts;
     Tile<Rows, Vectors> sums;  // apart from `total`, which might be the rows for all that the compiler knows
-    for (int64_t group = 0; group < groups; ++group) {
-      const Int8Group* inputs = rows + group;
+    for (int64_t part = 0; part < scales.depth; ++part) {
+      const Input* inputs = rows + part / kParts;
+      const int within = part % kParts;
       Ints dots[Rows][Vectors];
-      total.each([&](int row, int vector, Floats&) { dots[row][vector] = splat_bits(&inputs[row * groups].start); });
-      scales.prefetch<Vectors>(group);
-      ASCUA_UNROLL for (int word = 0; word < 4; ++word) {
-        words.prefetch<Vectors>(group * 4 + word);
+      total.each([&](int row, int vector, Floats&) {
+        dots[row][vector] = splat_bits(inputs[row * groups].starts + within);
+      });
+      scales.template prefetch<Vectors>(part);
+      ASCUA_UNROLL for (int word = 0; word < kWords; ++word) {
+        words.template prefetch<Vectors>(part * kWords + word);
         ASCUA_UNROLL for (int half = 0; half < 2; ++half) {
-          Words nibbles[Vectors];
+          Words weights[Vectors];
           ASCUA_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-            nibbles[vector] = read<Words>(words.at(vector, group * 4 + word)) >> 4 * half & 0x0F0F0F0F;
+            const Words packed = read<Words>(words.at(vector, part * kWords + word));
+            weights[vector] = Format::offset(packed >> 4 * half & 0x0F0F0F0F);
           }
           ASCUA_UNROLL for (int row = 0; row < Rows; ++row) {
-            const Ints bytes = splat_bits(inputs[row * groups].bytes[half] + 4 * word);
+            const Ints bytes = splat_bits(inputs[row * groups].bytes[half] + 4 * (within * kWords + word));
             ASCUA_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-              dots[row][vector] = dot_add(dots[row][vector], nibbles[vector], bytes);
+              dots[row][vector] = dot_add(dots[row][vector], weights[vector], bytes);
             }
           }
         }
       }
       Floats of_weights[Vectors];
-      ASCUA_UNROLL for (int vector = 0; vector < Vectors; ++vector) of_weights[vector] = load(scales.at(vector, group));
+      ASCUA_UNROLL for (int vector = 0; vector < Vectors; ++vector) of_weights[vector] = load(scales.at(vector, part));
       sums.each([&](int row, int vector, Floats& sum) {
         sum = fma(to_floats(dot_finish(dots[row][vector])), of_weights[vector] * inputs[row * groups].scale, sum);
       });
     }
+    this->finish(first, sums);
     total = sums;
   }
 };
@@ -170,11 +224,12 @@ inline void convert(const Bf16* from, int64_t count, float* to) {
   for (int64_t index = 0; index < count; index += kLanes) store(to + index, load(from + index));
 }
 
-ASCUA_KERNEL inline void convert(const Bf16* from, int64_t count, Int8Group* to) {
-  constexpr int kVectors = kInt4Group / 2 / kLanes;
-  for (const Bf16* end = from + count; from < end; from += kInt4Group, ++to) {
+template <typename Format>
+ASCUA_KERNEL void convert(const Bf16* from, int64_t count, Int8Group<Format>* to) {
+  constexpr int kVectors = kGroup / 2 / kLanes;
+  for (const Bf16* end = from + count; from < end; from += kGroup, ++to) {
     Tile<2, kVectors> values;
-    Floats peaks = {}, total = {};
+    Floats peaks = {}, totals[4] = {};  // by part, and by the pair of bytes in a dot_add
     values.each([&](int odd, int vector, Floats& value) {
       const Words pairs = read<Words>(from + 2 * vector * kLanes);
       value = Floats(odd ? pairs & 0xFFFF0000 : pairs << 16);
@@ -184,11 +239,17 @@ ASCUA_KERNEL inline void convert(const Bf16* from, int64_t count, Int8Group* to)
     values.each([&](int odd, int vector, Floats& value) {
       const Floats rounded = fma(value, splat(gain), splat(kRounder));
       store_low_bytes(to->bytes[odd] + vector * kLanes, Ints(rounded));
-      total += rounded - kRounder;
+      const Ints byte = lane_numbers() + vector * kLanes, owner = byte * Format::kParts / 16 * 2 + byte / 2 % 2;
+      ASCUA_UNROLL for (int index = 0; index < 2 * Format::kParts; ++index) {
+        totals[index] += owner == index ? rounded - kRounder : Floats{};
+      }
     });
-    const float byte_sum = sum(total);
-    to->scale = std::isnan(byte_sum) ? NAN : peak / 127;  // rounding must not hide a NaN in the row
-    to->start = dot_start(std::isnan(byte_sum) ? 0 : int32_t(byte_sum));
+    const Quad excess = sum_each(totals[0], totals[1], totals[2], totals[3]) * float(Format::kOffset);
+    const bool is_nan = std::isnan(excess[0] + excess[1] + excess[2] + excess[3]);
+    to->scale = is_nan ? NAN : peak / 127;  // rounding must not hide a NaN in the row
+    for (int part = 0; part < Format::kParts; ++part) {
+      to->starts[part] = is_nan ? 0 : dot_start(-excess[2 * part], -excess[2 * part + 1]);
+    }
   }
 }
 
@@ -199,18 +260,24 @@ struct RowBlock {
 
 struct Call {
   ffi::ThreadPool& pool;
-  ffi::AnyBuffer rows, values, scales, out, scratch;
+  Stacks stacks;
+  ffi::AnyBuffer rows, out, scratch;
   std::vector<RowBlock> blocks;
+
+  template <typename Format>
+  void run_nibbles() const {
+    rows.element_type() == ffi::F32 ? run<ExactNibbleMatrix<Format>>() : run<NibbleMatrix<Format>>();
+  }
 
   template <typename Matrix>
   void run() const {
     using Input = typename Matrix::Input;
     const int64_t strips = ceil_div(out.dimensions()[1], kTaskOutputs), depth = rows.dimensions()[1];
-    const int64_t stride = std::is_same_v<Input, float> ? depth : depth / kInt4Group;
+    const int64_t stride = std::is_same_v<Input, float> ? depth : depth / kGroup;
     const Input* inputs = prepare<Input>(stride);
     parallel_for(pool, blocks.size() * strips, [&](int64_t task) {
       const RowBlock& block = blocks[task / strips];
-      const Matrix matrix(values, scales, block.matrix);
+      const Matrix matrix(stacks, block.matrix);
       // Tiles of nearly equal height: a last one of a single row would unpack all the weights for little.
       for (int64_t row = block.first, tiles = ceil_div(block.end - row, Matrix::kMostRows); tiles > 0; --tiles) {
         with_constant<Matrix::kMostRows>(ceil_div(block.end - row, tiles), [&](auto height) {
@@ -257,19 +324,19 @@ struct Call {
 };
 
 inline ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer rows, ffi::AnyBuffer values,
-                                 ffi::AnyBuffer scales, ffi::BufferR0<ffi::S32> layer_index,
+                                 ffi::AnyBuffer scales, ffi::AnyBuffer gains, ffi::BufferR0<ffi::S32> layer_index,
                                  ffi::BufferR1<ffi::S32> group_sizes, ffi::Result<ffi::AnyBuffer> out,
                                  ffi::Result<ffi::AnyBuffer> scratch) {
   const auto shape = values.dimensions();
   const int64_t layer = *layer_index.typed_data(), groups = group_sizes.element_count();
   const int64_t packing = values.element_type() == ffi::U32 ? 8 : 1, depth = rows.dimensions()[1];
   if (!is_float(rows) || !is_float(*out)) return ffi::Error::InvalidArgument("rows must be bfloat16 or float32");
-  if (shape.size() != 5 || shape[1] != groups || shape[3] * packing != depth || depth % kInt4Group) {
+  if (shape.size() != 5 || shape[1] != groups || shape[3] * packing != depth || depth % kGroup) {
     return ffi::Error::InvalidArgument("the weights are not arranged, or do not match the rows and groups");
   }
   if (layer < 0 || layer >= shape[0]) return ffi::Error::InvalidArgument("the layer is out of range");
 
-  Call call{pool, rows, values, scales, *out, *scratch, {}};
+  Call call{pool, {values, scales, gains}, rows, *out, *scratch, {}};
   for (int64_t group = 0, row = 0; group < groups; ++group) {
     const int64_t end = row + group_sizes.typed_data()[group];
     if (end < row || end > rows.dimensions()[0]) return ffi::Error::InvalidArgument("the groups do not fit the rows");
@@ -283,7 +350,11 @@ inline ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer rows, ffi:
     case ffi::F32: call.run<FloatMatrix<float>>(); break;
     case ffi::BF16: call.run<FloatMatrix<Bf16>>(); break;
     case ffi::U8: call.run<FloatMatrix<Fp8>>(); break;
-    case ffi::U32: rows.element_type() == ffi::F32 ? call.run<ExactInt4Matrix>() : call.run<Int4Matrix>(); break;
+    case ffi::U32:
+      if (scales.element_type() == ffi::BF16) call.run_nibbles<Int4>();
+      else if (call.stacks.has_gains()) call.run_nibbles<Nvfp4>();
+      else call.run_nibbles<Mxfp4>();
+      break;
     default: return ffi::Error::InvalidArgument("plain weights must be bfloat16 or float32");
   }
   return ffi::Error::Success();
@@ -292,6 +363,7 @@ inline ffi::Error grouped_matmul(ffi::ThreadPool pool, ffi::AnyBuffer rows, ffi:
 XLA_FFI_DEFINE_HANDLER(kHandler, grouped_matmul,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()

@@ -45,7 +45,9 @@ def grouped_matmul(
 ) -> jax.Array:
     """Takes weights from `hopper_weights.arrange`. `tiles` overrides the choice made for a GPU with `sms` SMs."""
     by_head, (count, n) = rows.ndim == 3, weights.values.shape[1:3]
-    if by_head and (gated or rows.shape[2] % WGMMA_ROWS or n % WGMMA_ROWS):
+    # A copy starts at a multiple of 16 bytes, and MXFP4's scales have one for each output.
+    is_misaligned = gated and weights.format == "mxfp4" and n % 32
+    if is_misaligned or (by_head and (gated or rows.shape[2] % WGMMA_ROWS or n % WGMMA_ROWS)):
         multiply = functools.partial(grouped_matmul, interpret=interpret, sms=sms)
         return unfused.grouped_matmul(multiply, rows, weights, layer, groups, out_dtype, gated=gated)
 
@@ -73,7 +75,7 @@ def grouped_matmul(
         out_type=(jax.ShapeDtypeStruct((m, count * form.width if by_head else form.width), stored), parts),
         scratch_types=[*allocate_stages(form, tiles, weights), buffers],
         interpret=interpret,
-    )(jnp.reshape(layer, 1), visits, sources, Operands(rows, row_scales, weights.values, weights.scales))
+    )(jnp.reshape(layer, 1), visits, sources, Operands(rows, row_scales, weights.values, weights.scales), weights.gains)
     return out.reshape(shape).astype(out_dtype)
 
 
@@ -111,6 +113,7 @@ def _kernel(
     visits: Visits | DenseVisits,
     sources: Ref | None,
     inputs: Operands,
+    gains: Ref | None,
     out: Ref,
     parts: Ref | None,
     stages: Operands,
@@ -128,6 +131,10 @@ def _kernel(
     def consume() -> None:
         if registers:
             plgpu.set_max_registers(registers, action="increase")
-        Consumer(work, format, interpret, stages, ring, Results(work, interpret, out, parts, buffers)).run()
+        results, own_gains = (
+            Results(work, interpret, out, parts, buffers),
+            None if gains is None else gains.at[layer[0]],
+        )
+        Consumer(work, format, interpret, own_gains, stages, ring, results).run()
 
     lax.cond(mosaic.warpgroup_index() == tiles.consumers, load, consume)

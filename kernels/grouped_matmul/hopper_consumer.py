@@ -11,11 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
-from ..weights import COLUMNS_PER_SCALE, Format
+from ..weights import Format
 from .hopper_fp8 import block_product
 from .hopper_loader import Operands
 from .hopper_results import Results
-from .hopper_weights import INT4_GAIN, WEIGHTS_PER_WORD, dequantise
+from .hopper_weights import LAYOUT, LEFT_OVER, SCALE_SPANS, WEIGHTS_PER_WORD, dequantise
 from .hopper_work import Item, Work
 
 WIDE_ROWS = 128  # with so many, the sums leave few registers
@@ -26,6 +26,7 @@ class Consumer:
     work: Work
     format: Format
     interpret: Interpret
+    gains: Ref | None  # this layer's, in global memory
     stages: Operands
     ring: Ring
     results: Results
@@ -43,13 +44,19 @@ class Consumer:
 
         def accumulate(sums: Ref) -> jax.Array:
             pl.loop(*steps)(functools.partial(self.multiply_stage, sums))
-            return sums[...] * INT4_GAIN if self.format == "int4" else sums[...]
+            return sums[...] * LEFT_OVER[self.format] if self.format in LEFT_OVER else sums[...]
 
         if self.work.tiles.has_fp8_rows:
             sums = lax.fori_loop(*steps, self.add_fp8_stage, mosaic.full(shape, 0, plgpu.Layout.WGMMA))
         else:
             sums = pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
-        self.results.hand_in(item, sums)
+        self.results.hand_in(item, sums if self.gains is None else sums * self.load_gains(self.gains, item, shape))
+
+    def load_gains(self, gains: Ref, item: Item, shape: tuple[int, int]) -> jax.Array:
+        half, within = mosaic.divide(mosaic.warpgroup_index() * WGMMA_ROWS, self.work.columns)
+        outputs = pl.ds(half * self.work.form.width + item.column + within, WGMMA_ROWS)
+        own = gains.at[self.work.visit(item).group, 0, outputs]
+        return mosaic.spread(plgpu.load(own, layout=LAYOUT.reduce(1), optimized=False), shape, LAYOUT)
 
     def wait(self, step: jax.Array, height: int) -> Operands:
         """This consumer's part of a stage."""
@@ -81,7 +88,7 @@ class Consumer:
     def multiply_quantised(self, sums: Ref, rows: Ref, values: Ref, scales: Ref) -> None:
         """Dequantises 64 columns while the tensor cores multiply the 64 before them."""
         words, depth = plgpu.load(values, layout=plgpu.Layout.WGMMA), self.work.tiles.depth
-        per_word, per_scale = WEIGHTS_PER_WORD[self.format], COLUMNS_PER_SCALE[self.format]
+        per_word, per_scale = WEIGHTS_PER_WORD[self.format], SCALE_SPANS[self.format]
         width = min(depth, 64)
         span = min(width, per_scale)
         for first in range(0, depth, width):

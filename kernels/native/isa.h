@@ -26,6 +26,7 @@ using Quad = float __attribute__((vector_size(16)));
 
 enum class Bf16 : uint16_t {};
 enum class Fp8 : uint8_t {};
+enum class Exponent : uint8_t {};  // e8m0: a float32's exponent alone
 
 template <typename T>
 inline T read(const void* from) {
@@ -61,10 +62,22 @@ inline Ints splat_bits(const void* from) {
 //   load(p)            kLanes values as floats. FP8 comes out kFp8Gain times too small: its bits are moved into a
 //                      float16, which the CPU converts exactly even when it flushes float32 subnormals to zero.
 //   sum_each(a, .. d)  the sums of four vectors
-//   dot_start(sum), dot_add(dots, nibbles, bytes), dot_finish(dots)
-//                      in each lane, the dot product of 32 signed bytes, which add up to `sum`, with 32 weights stored
-//                      as weight + 8, one to a byte. A lane starts as dot_start and each dot_add takes four pairs.
+//   offset_e2m1(codes) for a code in each byte, twice its value plus kE2m1Offset, which is from 0 to 24
+//   dot_add(dots, weights, bytes), dot_finish(dots)
+//                      in each lane, adds four products of small unsigned weights and signed bytes. A lane starts as
+//                      dot_start(a, b). The first two products join a and the others b, which must each end in an int16.
 constexpr float kFp8Gain = 256;
+constexpr int kE2m1Offset = 12;
+
+#if ASCUA_LANES > 4
+inline __m128i offset_e2m1_table() { return _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0); }
+#endif
+
+#if ASCUA_LANES == 16 && defined(__AVX512VNNI__)
+inline int32_t dot_start(int32_t a, int32_t b) { return a + b; }
+#else
+inline int32_t dot_start(int32_t a, int32_t b) { return uint16_t(a) | uint32_t(b) << 16; }
+#endif
 
 #if ASCUA_LANES == 16
 
@@ -76,6 +89,10 @@ inline Floats load(const Fp8* p) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7);
   return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(~0x4000));
 }
+inline Floats load(const Exponent* p) { return Floats(Words(_mm512_cvtepu8_epi32(read<__m128i>(p))) << 23); }
+inline Words offset_e2m1(Words codes) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(offset_e2m1_table()), __m512i(codes)));
+}
 inline Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
   const Floats ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   const Floats cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
@@ -86,16 +103,14 @@ inline Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
 
 #ifdef __AVX512VNNI__
 constexpr char kIsa[] = "avx512-vnni";
-inline int32_t dot_start(int32_t sum) { return -8 * sum; }
-inline Ints dot_add(Ints dots, Words nibbles, Ints bytes) {
-  return settle(Ints(_mm512_dpbusd_epi32(__m512i(dots), __m512i(nibbles), __m512i(bytes))));
+inline Ints dot_add(Ints dots, Words weights, Ints bytes) {
+  return settle(Ints(_mm512_dpbusd_epi32(__m512i(dots), __m512i(weights), __m512i(bytes))));
 }
 inline Ints dot_finish(Ints dots) { return dots; }
 #else
 constexpr char kIsa[] = "avx512";
-inline int32_t dot_start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }  // two int16 sums, as with AVX2
-inline Ints dot_add(Ints dots, Words nibbles, Ints bytes) {
-  return settle(Ints(_mm512_add_epi16(__m512i(dots), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(bytes)))));
+inline Ints dot_add(Ints dots, Words weights, Ints bytes) {
+  return settle(Ints(_mm512_add_epi16(__m512i(dots), _mm512_maddubs_epi16(__m512i(weights), __m512i(bytes)))));
 }
 inline Ints dot_finish(Ints dots) { return Ints(_mm512_madd_epi16(__m512i(dots), _mm512_set1_epi16(1))); }
 #endif
@@ -111,6 +126,10 @@ inline Floats load(const Fp8* p) {
   const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(p)), 7);
   return _mm256_cvtph_ps(shifted & _mm_set1_epi16(~0x4000));
 }
+inline Floats load(const Exponent* p) { return Floats(Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))) << 23); }
+inline Words offset_e2m1(Words codes) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(offset_e2m1_table()), __m256i(codes)));
+}
 inline Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
   const Floats ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
   const Floats cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
@@ -118,10 +137,9 @@ inline Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
   return _mm256_castps256_ps128(quads) + _mm256_extractf128_ps(quads, 1);
 }
 
-// A lane is two int16 sums of 16 products. Each takes half of the offset, and so ends within 16 * 127 * (11 + 4).
-inline int32_t dot_start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }
-inline Ints dot_add(Ints dots, Words nibbles, Ints bytes) {
-  const __m256i products = _mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes));
+// A lane is two int16 sums of up to 16 products. They may wrap on the way, but end within 16 * 127 * 12.
+inline Ints dot_add(Ints dots, Words weights, Ints bytes) {
+  const __m256i products = _mm256_maddubs_epi16(__m256i(weights), __m256i(bytes));
   asm("vpaddw %1, %0, %0" : "+x"(dots) : "x"(products));  // GCC would add elsewhere, and copy the sum back
   return dots;
 }
@@ -141,18 +159,25 @@ inline Floats load(const Fp8* p) {
   const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-17f, normal = Floats((size + 112 * 8) << 20);
   return Floats(Words(size < 8 ? subnormal : normal) | Words(bits & 128) << 24);
 }
+inline Floats load(const Exponent* p) {
+  return Floats(Words{uint32_t(p[0]), uint32_t(p[1]), uint32_t(p[2]), uint32_t(p[3])} << 23);
+}
+inline Words offset_e2m1(Words codes) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  const Bytes size = Bytes(codes) & 7, twice = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
+  return Words((Bytes(codes) > 7 ? -twice : twice) + int8_t(kE2m1Offset));
+}
 inline Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
   Quad sums = {};
   for (int lane = 0; lane < kLanes; ++lane) sums += Quad{a[lane], b[lane], c[lane], d[lane]};
   return sums;
 }
 
-inline int32_t dot_start(int32_t sum) { return uint16_t(-4 * sum) * 0x10001u; }  // two int16 sums, as with AVX2
-inline Ints dot_add(Ints dots, Words nibbles, Ints bytes) {
+inline Ints dot_add(Ints dots, Words weights, Ints bytes) {
   using Signed = int16_t __attribute__((vector_size(16)));
   using Wrapping = uint16_t __attribute__((vector_size(16)));
   const Signed even = Signed(Wrapping(bytes) << 8) >> 8, odd = Signed(bytes) >> 8;
-  return Ints(Wrapping(dots) + (Wrapping(nibbles) & 255) * Wrapping(even) + (Wrapping(nibbles) >> 8) * Wrapping(odd));
+  return Ints(Wrapping(dots) + (Wrapping(weights) & 255) * Wrapping(even) + (Wrapping(weights) >> 8) * Wrapping(odd));
 }
 inline Ints dot_finish(Ints dots) { return (Ints(Words(dots) << 16) >> 16) + (dots >> 16); }
 

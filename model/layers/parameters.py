@@ -19,7 +19,6 @@ from ...kernels.backend import Kernels
 from ...kernels.grouped_matmul import Groups
 from ...kernels.grouped_matmul.activation import SWIGLU, Activation
 from ...kernels.norm import RowNorm
-from ...kernels.portable import for_storage
 from ...kernels.weights import COLUMNS_PER_SCALE, Storage, Weights
 from ...sharding.layout import Layout, Shard
 from ...sharding.split import Split
@@ -96,7 +95,7 @@ class Linear(nnx.Module):
                 f"each device would have {share} inputs of {name}, whose {storage} scales each span {block}"
             )
         self.storage = storage
-        self.weights = nnx.Param(_arranged(for_storage(kernels, storage).arrange, self.shape, storage))
+        self.weights = nnx.Param(_arranged(kernels.arrange, self.shape, storage))
 
     def __call__(
         self,
@@ -136,8 +135,8 @@ class Linear(nnx.Module):
         dtype: DTypeLike,
         gated: Activation | None = None,
     ) -> jax.Array:
-        multiply = for_storage(kernels, self.storage).grouped_matmul
-        return multiply(widen(rows, self.shape[3]), self.weights.get_value(), layer, groups, dtype, gated=gated)
+        rows, weights = widen(rows, self.shape[3]), self.weights.get_value()
+        return kernels.grouped_matmul(rows, weights, layer, groups, dtype, gated=gated)
 
 
 @functools.cache

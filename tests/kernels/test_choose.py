@@ -106,12 +106,6 @@ def test_other_gpus_get_the_portable_kernels(capability, dtype, caplog):
     assert "Using the portable kernels" in caplog.text and "need a Hopper GPU" in caplog.text
 
 
-def test_nvfp4_is_multiplied_by_the_plain_jax_that_suits_the_device():
-    on_cpu = cpu.kernels()
-    assert portable.for_storage(on_cpu, "nvfp4").name == "reference"
-    assert portable.for_storage(dataclasses.replace(on_cpu, name="hopper"), "nvfp4").name == "portable"
-
-
 def test_no_compiler_means_the_reference_and_one_warning(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert choose_kernels("auto", jax.devices()[0], jnp.bfloat16).name == "reference"

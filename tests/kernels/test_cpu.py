@@ -26,7 +26,7 @@ from ascua.kernels.samples import (
     random_weights,
 )
 from ascua.kernels.token_selection import IndexHeads
-from ascua.kernels.weights import Weights
+from ascua.kernels.weights import FOUR_BITS, Weights
 
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq")
@@ -79,14 +79,14 @@ def matmul_case(storage):
     return rows, weights, multiply(reference.kernels(), rows.astype(jnp.float32), weights, SIZES)
 
 
-@pytest.mark.parametrize("storage", ["float32", "plain", "fp8", "int4"])
+@pytest.mark.parametrize("storage", ["float32", "plain", "fp8", *FOUR_BITS])
 def test_matmul_agrees_with_the_reference(kernels, storage):
     rows, weights, want = matmul_case(storage)
     assert error(multiply(kernels, rows.astype(jnp.float32), weights, SIZES), want) < 2e-6
-    assert error(multiply(kernels, rows, weights, SIZES), want) < (0.01 if storage == "int4" else 2e-6)
+    assert error(multiply(kernels, rows, weights, SIZES), want) < (0.01 if storage in FOUR_BITS else 2e-6)
 
 
-@pytest.mark.parametrize("storage", ["plain", "fp8", "int4"])
+@pytest.mark.parametrize("storage", ["plain", "fp8", *FOUR_BITS])
 def test_a_row_gives_the_same_bits_alone_and_in_a_batch(kernels, storage):
     rows, weights, _ = matmul_case(storage)
     alone = multiply(kernels, rows[-1:], weights, [0] * (len(SIZES) - 1) + [1])
@@ -101,13 +101,20 @@ def test_every_fp8_value_is_read_exactly(kernels):
     np.testing.assert_array_equal(got[0], bits[:, 0].view(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
-def test_int4_sums_survive_the_extremes(kernels):
+@pytest.mark.parametrize(
+    ("format", "most", "least"), [("int4", (7, 7), (8, -8)), ("mxfp4", (7, 6), (15, -6)), ("nvfp4", (7, 6), (15, -6))]
+)
+def test_four_bit_sums_survive_the_extremes(kernels, format, most, least):
+    """`most` and `least` are each a code and its value."""
     # Columns 0 to 3 of every 8 share one int16 sum, and columns 4 to 7 the other.
     signs = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1], [0, 0], [np.nan, 1]])
-    nibbles = np.array([[7, 7], [-8, -8], [7, -8], [-8, 7]] * 4)
-    rows, matrix = (np.tile(halves.repeat(4, 1), 4) for halves in (signs, nibbles))
-    values = jnp.asarray(matrix[:, ::2] % 16 * 17, jnp.uint8)
-    weights = Weights(jnp.broadcast_to(values, (2, 1, 16, 16)), jnp.ones((2, 1, 1, 16), jnp.bfloat16), "int4")
+    pairs = np.array([[most, most], [least, least], [most, least], [least, most]] * 4)
+    rows, codes, matrix = (np.tile(halves.repeat(4, 1), 4) for halves in (signs, pairs[..., 0], pairs[..., 1]))
+    ones = Weights(
+        codes[:, ::2] * 17, {"int4": 1, "mxfp4": 127, "nvfp4": 0x38}[format], format, 1 if format == "nvfp4" else None
+    )
+    shapes = Weights.abstract((2, 1, 16, 32), format)
+    weights = jax.tree.map(lambda value, like: jnp.full(like.shape, value, like.dtype), ones, shapes)
     got = multiply(kernels, jnp.asarray(rows, jnp.bfloat16), weights, [len(rows)])
     np.testing.assert_allclose(got, rows @ matrix.T, rtol=1e-6)
 

@@ -1,15 +1,20 @@
 """One suite for every implementation, against NumPy in float64."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 
+from ascua.kernels.grouped_matmul.activation import Activation
 from ascua.kernels.samples import random_weights
+from ascua.kernels.weights import Weights
 from support.backends import NAMES, backend, grid
 
-FORMATS = ["plain", "fp8", "int4"]
+FORMATS, FP4 = ["plain", "fp8", "int4"], ["mxfp4", "nvfp4"]
 CASES = {  # rows, group sizes, N, K
     "one token, dense": (1, [1], 128, 256),
     "decode": (8, [0, 3, 0, 1, 4, 0], 128, 256),
@@ -21,15 +26,24 @@ CASES = {  # rows, group sizes, N, K
 }
 
 
+def read(bits, dtype):
+    return bits.view(dtype).astype(np.float64)
+
+
 def expand(weights, layer):
     values = np.asarray(weights.values[layer])
     if weights.format == "plain":
         return values.astype(np.float64)
-    scales = np.asarray(weights.scales[layer]).astype(np.float64).swapaxes(1, 2)
+    scales = np.asarray(weights.scales[layer]).swapaxes(1, 2)
     if weights.format == "fp8":
-        return values.view(ml_dtypes.float8_e4m3fn).astype(np.float64) * scales.repeat(128, 2)[..., : values.shape[2]]
-    nibbles = np.stack([values % 16, values // 16], -1).reshape(*values.shape[:2], -1).astype(int)
-    return np.where(nibbles > 7, nibbles - 16, nibbles) * scales.repeat(32, 2)
+        return read(values, ml_dtypes.float8_e4m3fn) * scales.repeat(128, 2)[..., : values.shape[2]]
+    nibbles = np.stack([values % 16, values // 16], -1).reshape(*values.shape[:2], -1)
+    if weights.format == "int4":
+        return read(nibbles, ml_dtypes.int4) * scales.astype(np.float64).repeat(32, 2)
+    numbers = read(nibbles, ml_dtypes.float4_e2m1fn)
+    if weights.format == "mxfp4":
+        return numbers * read(scales, ml_dtypes.float8_e8m0fnu).repeat(32, 2)
+    return numbers * read(scales, ml_dtypes.float8_e4m3fn).repeat(16, 2) * np.asarray(weights.gains[layer]).mT
 
 
 def errors(name, case, format, dtype, out_dtype):
@@ -46,17 +60,55 @@ def errors(name, case, format, dtype, out_dtype):
     return np.linalg.norm(np.asarray(got[: sum(sizes)], np.float64) - want, axis=1) / np.linalg.norm(want, axis=1)
 
 
-@pytest.mark.parametrize(("name", "case", "format"), list(grid(CASES, FORMATS)))
+@pytest.mark.parametrize(("name", "case", "format"), [*grid(CASES, FORMATS), *grid(["decode", "ragged blocks"], FP4)])
 def test_bfloat16_rows(name, case, format):
     out_dtype = jnp.float32 if "dense" in case else jnp.bfloat16
     assert np.all(errors(name, case, format, jnp.bfloat16, out_dtype) < 0.01)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("case", ["decode", "prefill", "ragged blocks"])
+@pytest.mark.parametrize("format", FP4)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_fp4_code_meets_every_scale_exactly(name, format):
+    """Rows of the identity read the matrix out. Each output has its own scales, and each column meets every code."""
+    kernels, codes = backend(name), (np.arange(128)[:, None] + 3 * np.arange(32)).astype(np.uint8) % 16
+    if format == "mxfp4":  # from 2^-60 to 2^7
+        scales, gains = 67 + np.arange(128)[None] % 68, None
+    else:  # zero, subnormal and negative ones too, but not NaN
+        scales, gains = np.arange(128) % 127 + np.array([[0], [128]]), 2.0 ** (np.arange(128)[None] % 7 - 20)
+        scales[1] = scales[1, ::-1]
+    weights = Weights(codes[:, ::2] | codes[:, 1::2] << 4, scales.astype(np.uint8), format, gains)
+    weights = jax.tree.map(lambda array: jnp.asarray(array)[None, None], weights)
+    run = jax.jit(kernels.grouped_matmul, static_argnums=4)
+    got = run(jnp.eye(32, dtype=jnp.bfloat16), kernels.arrange(weights), jnp.int32(0), jnp.asarray([32]), jnp.float32)
+    np.testing.assert_allclose(got.T, expand(weights, 0)[0], rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("case", "format"),
+    [*itertools.product(["decode", "prefill", "ragged blocks"], FORMATS), *zip(["decode"] * 2, FP4, strict=True)],
+)
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "hopper"])
 def test_float32_rows_are_not_rounded(name, case, format):
     assert np.all(errors(name, case, format, jnp.float32, jnp.float32) < 2e-6)
+
+
+GATES = {  # as the models' own code has them
+    "flash": (
+        Activation(limit=10),
+        lambda g, u: np.minimum(g, 10) / (1 + np.exp(-np.minimum(g, 10))) * u.clip(-10, 10),
+    ),
+    "k3": (Activation(bounds=(4, 25)), lambda g, u: 4 * np.tanh(g / 4) / (1 + np.exp(-g)) * 25 * np.tanh(u / 25)),
+}
+
+
+@pytest.mark.parametrize("model", GATES)
+@pytest.mark.parametrize("name", NAMES)
+def test_gates_that_are_bounded(name, model):
+    rng, kernels, (activation, formula) = np.random.default_rng(0), backend(name), GATES[model]
+    weights, rows = random_weights(rng, (1, 1, 128, 64), "plain"), jnp.asarray(rng.normal(0, 15, (8, 64)), jnp.bfloat16)
+    run = jax.jit(functools.partial(kernels.grouped_matmul, out_dtype=jnp.float32, gated=activation))
+    want = formula(*np.split(np.asarray(rows, np.float64) @ expand(weights, 0)[0].T, 2, axis=1))
+    np.testing.assert_allclose(run(rows, kernels.arrange(weights), jnp.int32(0), jnp.asarray([8])), want, atol=1e-3)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct as Shape
 
 from ascua.kernels import hopper, offline
 from ascua.kernels.grouped_matmul import Groups
-from ascua.kernels.grouped_matmul.activation import SWIGLU
+from ascua.kernels.grouped_matmul.activation import SWIGLU, Activation
 from ascua.kernels.grouped_matmul.hopper_consumer import WIDE_ROWS
 from ascua.kernels.grouped_matmul.hopper_plan import choose_tiles
 from ascua.kernels.grouped_matmul.hopper_results import BUFFERS
@@ -31,7 +31,16 @@ MATRICES = {  # layers, groups, rows for each token, N, K; the stacks of experts
     "glm out": (92, 1, 1, 5120, 12288),
     "glm head": (1, 1, 1, 151552, 5120),
 }
-SMALL_MATRICES = {
+OTHER_MATRICES = {
+    "k3 gate+up": (92, 56, 16, 6144, 3584),
+    "k3 down": (92, 56, 16, 3584, 3072),
+    "k3 tp=16 gate+up": (92, 896, 16, 384, 3584),
+    "k3 tp=16 down": (92, 896, 16, 3584, 192),
+    "k3 tp=32 gate+up": (92, 896, 16, 192, 3584),
+    "k3 tp=32 down": (92, 896, 16, 3584, 96),
+    "flash gate+up": (42, 288, 8, 1024, 4096),
+    "flash down": (42, 288, 8, 4096, 512),
+    "flash dense gate+up": (3, 1, 1, 6144, 4096),
     "granite down": (24, 32, 8, 1024, 512),
     "granite head": (1, 1, 1, 49280, 1024),
     "smollm qkv": (30, 1, 1, 960, 576),
@@ -48,6 +57,17 @@ MATMULS = [
     ("smallest", 1, "int4"),
     ("narrow", 100, "plain"),
 ]
+FP4_MATMULS = [
+    *(
+        (name, tokens, "nvfp4" if "flash" in name else "mxfp4")
+        for name in OTHER_MATRICES
+        if name.startswith(("k3", "flash"))
+        for tokens in TOKENS
+    ),
+    ("smallest", 1, "mxfp4"),
+    ("narrow", 100, "nvfp4"),
+]
+ACTIVATIONS = {"k3": Activation(bounds=(4, 25)), "flash": Activation(limit=10)}
 
 
 def stack(layers, groups, n, k, format):
@@ -55,18 +75,19 @@ def stack(layers, groups, n, k, format):
     return jax.eval_shape(KERNELS.arrange, Weights.abstract((layers, groups, n, k), storage))
 
 
-@pytest.mark.parametrize(("name", "tokens", "format"), sampled(MATMULS, 7))
+@pytest.mark.parametrize(("name", "tokens", "format"), [*sampled(MATMULS, 7), *sampled(FP4_MATMULS, 20)])
 def test_matmul(name, tokens, format):
-    layers, groups, copies, n, k = (MATRICES | SMALL_MATRICES)[name]
+    layers, groups, copies, n, k = (MATRICES | OTHER_MATRICES)[name]
     m, weights = tokens * copies, stack(layers, groups, n, k, format)
-    gated = "gate" in name  # and then the kernel gathers its rows, as in a model
+    gated = "gate" in name
+    gathers = gated and groups > 1  # as in a model
     multiply = functools.partial(
         KERNELS.grouped_matmul,
         out_dtype=jnp.float32 if "head" in name else jnp.bfloat16,
-        gated=SWIGLU if gated else None,
+        gated=ACTIVATIONS.get(name.split()[0], SWIGLU) if gated else None,
     )
     rows, sizes = Shape((tokens if gated else m, k), jnp.bfloat16), integers(groups)
-    report = offline.compile_for(multiply, rows, weights, integers(), Groups(sizes, integers(m)) if gated else sizes)
+    report = offline.compile_for(multiply, rows, weights, integers(), Groups(sizes, integers(m)) if gathers else sizes)
     tiles = choose_tiles(m, k, weights, SMS, gated=gated)
     check(report)
 

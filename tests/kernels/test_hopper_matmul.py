@@ -62,6 +62,9 @@ MATMULS = {  # format, group sizes, N, K, Tiles(rows, outputs, depth, stages, bl
         Tiles(32, 128, 256, 2, 2, 2, 2, (16,)),
         "gated gathered",
     ),
+    "gains of a gate that ends within a tile": ("nvfp4", [3, 9], 160, 256, Tiles(16, 128, 128, 2, 2, 2), "gated"),
+    "one row of scales in a stage": ("mxfp4", [3, 9], 96, 96, Tiles(16, 128, 32, 2, 1), "gated gathered"),
+    "a gate whose scales no copy can start at": ("mxfp4", [5], 48, 32, None, "gated"),
     "a gate that is not split after all": ("plain", [3, 20], 32, 128, Tiles(16, 128, 64, 2, 2, 2, 1), "gated"),
 }
 
@@ -136,7 +139,7 @@ def test_only_fp8_weights_with_many_rows_get_fp8_rows():
     assert not has_fp8_rows(8192, 1, "fp8", k=192)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
 def test_arranged_weights_still_split_along_n_and_k(format):
     def last_quarter(weights):
         return jax.tree.map(lambda array: array[..., array.shape[2] // 2 :, array.shape[3] // 2 :], weights)

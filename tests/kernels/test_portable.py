@@ -16,7 +16,6 @@ from ascua.kernels.paged_attention import Heads
 from ascua.kernels.paged_attention import portable as attention
 from ascua.kernels.token_selection import IndexHeads
 from ascua.kernels.token_selection import portable as selection
-from ascua.kernels.weights import Weights
 
 LAYER = jnp.int32(1)
 # Tiles that span turns, turns that span tiles, and a chunk whose last tile is short.
@@ -38,10 +37,8 @@ def multiply_gated(kernels, rows, weights, groups):
 
 def test_every_branch_of_the_matmul(monkeypatch):
     monkeypatch.setattr(matmul, "TURN_BYTES", 1)
-    rng, weights = np.random.default_rng(0), Weights.abstract((2, 3, 32, 64), "nvfp4")
-    values, scales = (jnp.asarray(rng.integers(0, top, each.shape), jnp.uint8) for top, each in
-                      ((256, weights.values), (64, weights.scales)))  # fmt: skip
-    weights = Weights(values, scales, "nvfp4", jnp.asarray(rng.uniform(0.1, 0.2, weights.gains.shape), jnp.float32))
+    rng = np.random.default_rng(0)
+    weights = samples.random_weights(rng, (2, 3, 32, 64), "nvfp4")
     rows, sources = jnp.asarray(rng.normal(size=(50, 64)), jnp.float32), jnp.asarray(rng.integers(50, size=200))
     assert matmul.fused_lengths(200, 3) == [2, 4, 8, 12]
     for sizes in [0, 1, 0], [4, 0, 5], [5, 9, 9], [20, 20, 8], [20, 20, 9], [131, 0, 69]:

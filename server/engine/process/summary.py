@@ -49,8 +49,6 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
         log.info("Speculation: up to %d drafts from n-grams, where they pay", limits.drafts)
     else:
         log.info("Speculation: off%s", ", as a prefill pool does not decode" * (options.speculate != "off"))
-    if any(linear.storage == "nvfp4" for linear in linears(decoder)):
-        log.warning("NVFP4 weights are multiplied in plain JAX. --weights int4 requantises them for the tuned kernels.")
 
 
 def describe_copies(decoder: Decoder) -> str:
