@@ -122,7 +122,7 @@ async def _pause_engine_until_read(server: Server) -> None:
     os.kill(engine := _engine_pid(server), signal.SIGUSR1)
     try:
         before = -1.0
-        while (spent := _cpu_seconds(family(server.pid)).sum()) > before + 0.02:
+        while (spent := cpu_seconds_of(family(server.pid)).sum()) > before + 0.02:
             before = spent
             await asyncio.sleep(0.5)
     finally:
@@ -135,10 +135,10 @@ def _engine_pid(server: Server) -> int:
 
 def cpu_seconds(server: Server) -> np.ndarray:
     """Of the HTTP process, and of the engine's."""
-    return _cpu_seconds([server.pid, _engine_pid(server)])
+    return cpu_seconds_of([server.pid, _engine_pid(server)])
 
 
-def _cpu_seconds(pids: list[int]) -> np.ndarray:
+def cpu_seconds_of(pids: list[int]) -> np.ndarray:
     stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
     return np.array([int(stat[11]) + int(stat[12]) for stat in stats]) / os.sysconf("SC_CLK_TCK")
 

@@ -1,5 +1,6 @@
 """How a call's completions are written out. A dialect streams either OpenAI's chunks or named events about blocks."""
 
+import hashlib
 import itertools
 import time
 import uuid
@@ -33,6 +34,15 @@ class Reply(ABC):
     def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:
         self.generation, self._options, self._has_begun = generation, options, False
         self._id, self._created, self._model = new_id(self.id_prefix), int(time.time()), model
+
+    def identify(self, nonce: str, created: int) -> None:
+        """As its router has, for every replica that the reply may come to."""
+        self._id, self._created = self.id_prefix + nonce, created
+
+    def skip(self, pieces: list[Completion]) -> None:
+        """Goes past those that other replicas have streamed."""
+        for _ in self.stream(pieces):
+            pass
 
     @abstractmethod
     def whole(self, completions: list[Completion]) -> Json:
@@ -130,7 +140,7 @@ class Block:
     index: int
     kind: str  # reasoning, text or call
     name: str  # of a call's tool
-    id: str = field(default_factory=lambda: new_id(""))
+    id: str
     texts: list[str] = field(default_factory=list)
 
     @property
@@ -178,7 +188,8 @@ class BlockReply(Reply):
         for kind, text in self._shown(piece):
             if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
                 events += self._close()
-                blocks.append(Block(len(blocks), kind, text if kind == "call" else ""))
+                id = hashlib.blake2b(f"{self._id} {len(blocks)}".encode(), digest_size=16)  # the same on any replica
+                blocks.append(Block(len(blocks), kind, text if kind == "call" else "", id.hexdigest()))
                 events += self.events("open", blocks[-1])
             if kind != "call":
                 blocks[-1].texts.append(text)

@@ -1,6 +1,7 @@
 """A reply, or a piece of one, as every dialect gets it."""
 
 import itertools
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -47,6 +48,21 @@ class Completion:
                 last = calls.pop() if calls else ToolCall(None, "")
                 calls.append(ToolCall(last.name, last.arguments + text))
         return calls
+
+    def checksum(self, before: int) -> int:
+        """Of what a choice has shown up to here, however that was cut into pieces."""
+        for _, text in self.parts:
+            before = zlib.crc32(text.encode(errors="surrogatepass"), before)
+        return zlib.crc32(self.finish_reason.encode(), before) if self.finish_reason else before
+
+
+@dataclass
+class Progress:
+    """How far one choice had come on other replicas."""
+
+    cached_tokens: int
+    tokens: list[int] = field(default_factory=list)
+    checksum: int = 0
 
 
 class Collector:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from ..engine.messages import Capacity, Logprobs, Output, Request
 from .caller import Caller
-from .completion import Completion
-from .errors import GenerationError
+from .completion import Collector, Completion, Progress
+from .errors import GenerationError, InvalidRequest
 from .grammar import Grammar
 from .grammar_cache import Compiled
 from .parser import Parser
@@ -57,6 +57,7 @@ class Generation:
         self.requests: list[Request] = []
         self.unfinished: dict[int, _Choice] = {}  # by request id
         self._grammars: dict[Grammar, list[int]] = {}  # each with its requests' ids
+        self._vocab = capacity.vocab
         self._cache, stops = prompter.grammars(capacity.vocab), sampling.stop_strings
         for prompt in prompts:
             own = {"digests": prompt.digests, "logit_bias": sampling.logit_bias | dict.fromkeys(prompt.banned, BAN)}
@@ -67,6 +68,10 @@ class Generation:
                 self.unfinished[request.id] = _Choice(len(self.requests), *readers, prompt.has_one_call)
                 self.requests.append(dataclasses.replace(request, **own))
                 ids.append(request.id)
+
+    @property
+    def open_requests(self) -> list[Request]:
+        return [request for request in self.requests if request.id in self.unfinished]
 
     @property
     def is_constrained(self) -> bool:
@@ -88,7 +93,27 @@ class Generation:
                 address, freed = future.result()
                 addresses |= dict.fromkeys(self._grammars[grammar], address)
                 self.unenforced |= set(freed)
-        return [dataclasses.replace(request, grammar=addresses.get(request.id, "")) for request in self.requests]
+        return [dataclasses.replace(request, grammar=addresses.get(request.id, "")) for request in self.open_requests]
+
+    def replay(self, progress: dict[int, Progress]) -> list[Completion]:
+        """Before anything is submitted, takes choices' tokens as if the engine had drawn them. Gives what they show."""
+        collector = Collector()
+        for index, own in progress.items():
+            if index >= len(self.requests) or max(own.tokens, default=0) >= self._vocab:
+                raise _misfit("it has a choice or a token that is unknown here")
+            request = self.requests[index]
+            cached = min(own.cached_tokens, len(request.prompt))
+            for count, token in enumerate(own.tokens or [0] * (self.sampling.max_tokens == 0), 1):
+                if request.id not in self.unfinished:
+                    raise _misfit("it would have ended sooner here")
+                finish = "stop" if token in request.stop_tokens else "length" if count == request.max_tokens else None
+                collector.add([self.add(Output(request.id, token, finish, cached_tokens=cached))])
+            if own.tokens:  # the prompt's scores went with the first
+                self.requests[index] = dataclasses.replace(request, output=tuple(own.tokens), score_prompt=False)
+        shown = collector.whole()
+        if any(piece.checksum(0) != progress[piece.index].checksum for piece in shown):
+            raise _misfit("its tokens read differently here")
+        return shown
 
     def add_scores(self, id: int, scores: Logprobs) -> Logprobs:
         """Gives all that its prompt has so far."""
@@ -102,9 +127,10 @@ class Generation:
             raise GenerationError(message + output.reason, retryable=retryable)
         choice, parts = self.unfinished[output.id], []
         scores = [] if output.prompt_logprobs is None else self.add_scores(output.id, output.prompt_logprobs)
-        piece = Completion(choice.index, [], [], [], scores, output.finish, output.cached_tokens)
+        cached = 0 if choice.generated else output.cached_tokens  # a choice that has moved keeps its first count
+        piece = Completion(choice.index, [], [], [], scores, output.finish, cached)
         if choice.index % self.sampling.n == 0:  # a prompt counts once, however many choices it has
-            self.cached_tokens += output.cached_tokens
+            self.cached_tokens += cached
         if self.sampling.max_tokens == 0:
             piece.finish_reason = "length"
         else:
@@ -143,3 +169,7 @@ class Generation:
             text += (piece.stop or "") * self.sampling.include_stop_str_in_output
             piece.parts += [Part("text", text)] * bool(text)
             piece.finish_reason = piece.finish_reason if piece.stop is None else "stop"
+
+
+def _misfit(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"The stream cannot be continued: {reason}.")

@@ -32,6 +32,7 @@ from . import offer
 from .access import with_ids
 from .auth import AuthMiddleware, Keys
 from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response, resolve_name
+from .journal import Recorder, read_journal
 from .page import page
 from .respond import Responder, large_response
 from .service import Service
@@ -65,7 +66,7 @@ def create_app(service: Service, keys: Keys, store: BatchStore) -> ASGIApp:
         ]
     expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error))
-    return with_ids(AuthMiddleware(app, keys))
+    return with_ids(AuthMiddleware(app, keys, takes_tickets=True))
 
 
 async def _run(store: BatchStore, request: Request) -> Response | Responder:
@@ -85,10 +86,17 @@ async def _answer(service: Service, dialect: Dialect, request: Request) -> Respo
             raise
         # Codex compacts its history only if it finds this in the stream.
         return Response(as_api_error(error).event(request.scope["path"]), media_type="text/event-stream")
-    delivery = call.delivery
-    stream = await service.open(call.prompts, call.sampling, call.caller, may_wait=not delivery.options.reject_if_busy)
+    delivery, ticket, journal = call.delivery, request.scope["ticket"], request.scope.pop("journal")
+    if journal and not delivery.stream:
+        raise InvalidRequest("Only a stream can be continued.", "stream")
+    progress = await work_on(journal, read_journal) if journal else None
+    may_wait = bool(progress) or not delivery.options.reject_if_busy
+    stream = await service.open(call.prompts, call.sampling, call.caller, may_wait=may_wait, progress=progress)
     reply = call.reply(stream.generation, call.model, delivery.stream_options)
-    return Responder(service, stream, reply, delivery.stream, call.skipped)
+    if ticket:
+        reply.identify(ticket.nonce, ticket.created)
+    recorder = Recorder(stream.replayed) if ticket and delivery.stream else None
+    return Responder(service, stream, reply, delivery.stream, call.skipped, recorder)
 
 
 async def _convert(service: Service, convert: Callable[[bytes, Served], bytes], request: Request) -> Response:

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import WORKERS_PREFIX, ApiError
+from .journal import Ticket
 from .page import page
 
 MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
@@ -50,8 +51,9 @@ class Keys:
 class AuthMiddleware:
     """Fills scope["body"] and scope["account"]. Plain ASGI: Starlette's middleware halves the rate of streaming."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+    def __init__(self, app: ASGIApp, keys: Keys, *, takes_tickets: bool = False) -> None:
+        """A replica takes a router's: scope["ticket"], and scope["journal"], which has a limit of its own."""
+        self._app, self._keys, self._takes_tickets = app, keys, takes_tickets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -65,17 +67,20 @@ class AuthMiddleware:
         if isinstance(account, str):  # a path can hold any text at all
             scope["account"] = hashlib.sha256(account.encode(errors="surrogatepass")).hexdigest()
         most = MAX_UPLOAD_BYTES if scope["path"].endswith("/v1/files") else MAX_BODY_BYTES
+        ticket = Ticket.read(request.headers) if self._takes_tickets else None
+        ahead, body = ticket.journal_bytes if ticket else 0, None
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                scope["body"] = await _read(request, keep=0 if refusal else most)
+                body = await _read(request, keep=0 if refusal else ahead + most)
         except ClientDisconnect:
             return None
         except TimeoutError:
             refusal = refusal or ApiError(408, f"The request's body did not arrive within {BODY_SECONDS:.0f} seconds.")
-        if not refusal and scope["body"] is None:
-            refusal = ApiError(413, f"The request's body is over the limit of {most // 2**20} MiB.")
-        if not refusal:
+        if not refusal and body is not None:
+            scope.update(ticket=ticket, journal=body[:ahead], body=body[ahead:])
+            del body  # so that a route can free it
             return await self._app(scope, receive, send)
+        refusal = refusal or ApiError(413, f"The request's body is over the limit of {most // 2**20} MiB.")
         # A browser can send a key only once the page has asked for it.
         response = page(401) if (refusal.status, scope["path"]) == (401, "/") else refusal.response(scope["path"])
         await asyncio.gather(response(scope, receive, send), _discard(receive))

@@ -16,6 +16,7 @@ from ..api.encoding import BLOCK_BYTES, encode_json, in_blocks
 from ..api.reply import Reply
 from ..chat.completion import Collector
 from ..chat.errors import GenerationError
+from . import journal
 from .errors import as_api_error
 from .pieces import in_pieces
 from .service import Service, Stream
@@ -44,12 +45,15 @@ class Responder:
     reply: Reply
     streamed: bool
     skipped: list[str]
+    recorder: journal.Recorder | None  # for a router
     _has_left: bool = False
     _unheeded: float = 0  # seconds for which the clock has not woken the loop that sends events, as it is in a write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
+            if self.stream.replayed:
+                await asyncio.to_thread(self.reply.skip, self.stream.replayed)
             await self.stream.wait_for_ranks()
             if self.streamed:
                 await self._send_in_time(send, scope["path"])
@@ -69,6 +73,7 @@ class Responder:
         headers = {"x-ascua-rank": ",".join(map(str, sorted(set(self.stream.ranks))))}
         headers["x-ascua-skipped-tools"] = listed(self.skipped)
         headers["x-ascua-unenforced-tools"] = listed(self.stream.generation.unenforced)
+        headers[journal.HEADER] = journal.VERSION if self.recorder else ""
         return [(name.encode(), value.encode()) for name, value in headers.items() if value]
 
     async def _watch(self, receive: Receive) -> None:
@@ -125,15 +130,26 @@ class Responder:
             spoke = time.monotonic()
             while not self.stream.is_over:
                 pieces, self._unheeded = await self.stream.take(), 0
-                has_spoken = bool(pieces) and await self._write(send, in_blocks(self.reply.stream(pieces)))
-                if not has_spoken and time.monotonic() > spoke + KEEP_ALIVE_SECONDS:  # nothing can be shown yet
-                    has_spoken = await self._write(send, in_blocks(self.reply.stream([])))
+                if self.recorder:
+                    self.recorder.add(pieces)
+                has_spoken = bool(pieces) and await self._write_events(send, self.reply.stream(pieces))
+                if not has_spoken and time.monotonic() > spoke + KEEP_ALIVE_SECONDS and not self.stream.is_over:
+                    has_spoken = await self._write_events(send, self.reply.stream([]))  # nothing can be shown yet
                 spoke = time.monotonic() if has_spoken else spoke
-            await self._write(send, in_blocks(self.reply.end()))
+            await self._write_events(send, self.reply.end(), is_last=True)
             ending = b""
         except ClientDisconnect:
             raise
         except Exception as error:
-            ending = as_api_error(error).event(path)
+            failure = as_api_error(error)
+            ending = failure.event(path)
+            if self.recorder and failure.status != 503:  # another replica would do no better
+                ending += self.recorder.note(journal.ENDED)
             log.warning("A stream was cut short: %s", error if isinstance(error, GenerationError) else "see above")
         await send({"type": "http.response.body", "body": ending})
+
+    async def _write_events(self, send: Send, events: Iterable[bytes], *, is_last: bool = False) -> bool:
+        if self.recorder:
+            state = journal.ENDED if is_last else journal.DRAINING if self.service.is_draining else journal.RUNNING
+            events = self.recorder.noting(events, state)
+        return await self._write(send, in_blocks(events))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
 from ..chat.caller import Caller
-from ..chat.completion import Completion, join
+from ..chat.completion import Completion, Progress, join
 from ..chat.errors import GenerationError, InvalidRequest
 from ..chat.generation import Generation
 from ..chat.prompts import Prompt, Prompter
@@ -42,7 +42,8 @@ class Loaded:
 class Stream:
     """One call's pieces, kept until its client takes them."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, replayed: list[Completion]) -> None:
+        self.replayed = replayed  # what the client has had from other replicas
         self.generation, self.context = generation, contextvars.copy_context()  # which has the request's id
         self._pieces: list[Completion] = []
         self.ranks: list[int] = []  # of its choices, once the engine has placed them
@@ -67,7 +68,7 @@ class Stream:
 
     async def wait_for_ranks(self) -> None:
         """Raises if the stream is refused or fails first."""
-        while not self.ranks:
+        while not self.ranks and not self.is_over:
             if self._error:
                 raise self._error
             self._changed.clear()
@@ -117,24 +118,34 @@ class Service:
             raise ApiError(503, "The engine is not responding.")
         return self.loaded
 
-    async def open(self, prompts: list[Prompt], sampling: Sampling, caller: Caller, *, may_wait: bool) -> Stream:
-        """Starts generating. The caller must close the stream."""
+    async def open(
+        self,
+        prompts: list[Prompt],
+        sampling: Sampling,
+        caller: Caller,
+        *,
+        may_wait: bool,
+        progress: dict[int, Progress] | None = None,
+    ) -> Stream:
+        """Starts generating, or goes on from the choices' `progress`. The caller must close the stream."""
         count = len(prompts) * sampling.n
         loaded = self._admit(count, caller, may_wait)
         generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity, caller)
-        self._admit(count, caller, may_wait)  # others came in meanwhile
-        stream = Stream(generation)
-        for request in generation.requests:
+        stream = Stream(generation, await asyncio.to_thread(generation.replay, progress) if progress else [])
+        if not (requests := generation.open_requests):  # it lacks only its last events
+            return stream
+        self._admit(len(requests), caller, may_wait)  # others came in meanwhile
+        for request in requests:
             self._open[request.id] = (
                 stream,
                 Timing(caller.arrived, time.monotonic(), len(request.prompt), caller.is_queued),
             )
-        self.queued_count += count * caller.is_queued
+        self.queued_count += len(requests) * caller.is_queued
         if generation.is_constrained:
             stream.holding = asyncio.create_task(self._submit_constrained(loaded, stream))
         else:
             try:
-                self._submit(loaded, stream, generation.requests)
+                self._submit(loaded, stream, requests)
             except Exception as error:
                 self._abort(stream, error)
         return stream

@@ -2,14 +2,11 @@
 
 import asyncio
 import logging
-import sys
 import time
-from asyncio.subprocess import PIPE
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
-
-from ..http.pieces import in_pieces
+from ..helpers import Helpers
 from ..http.session import session_key
 from . import prompt_start
 from .placement import SESSION_SLACK, Affinity
@@ -23,7 +20,7 @@ PROCESSES, PROCESS_SECONDS = 2, 10.0
 
 class AffinityReader:
     def __init__(self) -> None:
-        self._turn, self._processes = asyncio.Lock(), asyncio.Semaphore(PROCESSES)
+        self._turn, self._helpers, self._threads = asyncio.Lock(), Helpers(), ThreadPoolExecutor(PROCESSES)
 
     async def read(self, headers: Mapping[str, str], body: bytes) -> Affinity | None:
         if key := session_key(headers, {}):
@@ -36,25 +33,11 @@ class AffinityReader:
                 await asyncio.sleep(time.thread_time() - began)  # leaves half of the time to others
                 return affinity
         try:
-            async with asyncio.timeout(PROCESS_SECONDS), self._processes:
-                return await _read_in_process(body)
-        except (OSError, msgspec.DecodeError) as error:
+            job = self._threads.submit(self._helpers.run, PROCESS_SECONDS, prompt_start.read_affinity, body)
+            return await asyncio.wait_for(asyncio.wrap_future(job), PROCESS_SECONDS)
+        except (OSError, MemoryError) as error:
             log.warning("Placing a large request by load alone, as it could not be read: %r", error)
             return None
 
-
-async def _read_in_process(body: bytes) -> Affinity | None:
-    command = sys.executable, "-P", "-m", prompt_start.__name__
-    process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
-    assert process.stdin and process.stdout
-    try:
-        async for piece in in_pieces(body):
-            process.stdin.write(piece)
-            await process.stdin.drain()
-        process.stdin.close()
-        answer = await process.stdout.read()
-        await process.wait()
-        return msgspec.json.decode(answer, type=Affinity | None)
-    finally:
-        if process.returncode is None:
-            process.kill()
+    def close(self) -> None:
+        self._helpers.close()

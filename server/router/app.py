@@ -29,7 +29,9 @@ def _choose(proxy: Proxy, scope: Scope) -> ASGIApp:
     if path == "/health":
         return json_response({"status": "ok"})
     if path == "/metrics":
-        return Response(generate_latest(Metrics([proxy.pool, proxy.prefill])), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            generate_latest(Metrics([proxy.pool, proxy.prefill], proxy.fleet)), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
     if not TARGET.fullmatch(scope["raw_path"] + scope["query_string"]):
         return ApiError(400, "The request's target must be a path, in printable ASCII.").response(path)
     if refusal := proxy.refusal():

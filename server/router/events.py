@@ -8,7 +8,9 @@ PREAMBLE = re.compile(rb"(?::.*\n\n?|event: (?:ping|message_start|response\.(?:c
 OPENING = re.compile(rb"^event: (?:message_start|response\.created)\ndata: .*\n\n", re.MULTILINE)
 # A Responses stream also reports a prompt that is too long, which would be so anywhere.
 FAILURE = re.compile(rb'data: \{"error"|event: error\n|event: response\.failed\n.*"code": ?"server_error"')
-RESPONSE_ID = re.compile(rb'(?<="id":")resp_[0-9a-f]{32}')
+# How a server of any release says that its engine died or froze under a request.
+CRASH = re.compile(rb'"message": ?"The request was cut short: (?!the server shut down)')
+IDENTITY = re.compile(rb'"id":"resp_[0-9a-f]{32}","object":"response","created_at":\d+')
 SEQUENCE_NUMBER = re.compile(rb'(?<="sequence_number":)\d+(?=\}$)', re.MULTILINE)
 
 
@@ -33,25 +35,26 @@ class WholeEvents:
 
 
 class Splice:
-    """Makes one stream of several replicas', of which all but the last sent only a preamble."""
+    """Makes one stream of several replicas', with one opening, one identity and one numbering."""
 
     def __init__(self) -> None:
-        self._opening, self._has_moved = b"", False
-        self._numbered, self._is_past_preamble = 0, False
+        self._opening = self._last = b""
+        self._has_moved, self._is_past_preamble, self._numbered = False, False, 0
 
     def move(self) -> None:
-        self._has_moved = bool(self._opening)
+        if self._opening and not self._has_moved:
+            self._has_moved, self._numbered = True, int([-1, *SEQUENCE_NUMBER.findall(self._last)][-1]) + 1
 
     def add(self, events: bytes) -> bytes:
         if self._has_moved:
             events = OPENING.sub(b"", events)
-            if id := RESPONSE_ID.search(self._opening):
-                events = RESPONSE_ID.sub(id[0], events)
+            if identity := IDENTITY.search(self._opening):  # a replica that takes no tickets makes its own
+                events = IDENTITY.sub(identity[0], events)
             return SEQUENCE_NUMBER.sub(self._next_number, events)
         if not self._is_past_preamble:
             self._opening = self._opening or b"".join(OPENING.findall(events))
-            self._numbered += len(SEQUENCE_NUMBER.findall(events))
             self._is_past_preamble = bool(after_preamble(events))
+        self._last = events
         return events
 
     def _next_number(self, _: re.Match[bytes]) -> bytes:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from urllib.parse import quote
 
+from ..http import journal
+
 Headers = list[tuple[bytes, bytes]]
 
 REPLICA = b"x-ascua-replica"
@@ -16,6 +18,7 @@ HOP_BY_HOP = {
     b"trailer",
     b"transfer-encoding",
     b"upgrade",
+    journal.HEADER.encode(),
 }
 
 

@@ -1,5 +1,6 @@
 """The router's Prometheus metrics. Tokens and latencies are the replicas' to report."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_args
@@ -7,12 +8,14 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from .pool import Pool
+from .relay import Fleet
 from .replica import Outcome
 
 
 @dataclass
 class Metrics:
     pools: list[Pool]
+    fleet: Fleet
 
     def collect(self) -> Iterator[Metric]:
         replicas = [replica for pool in self.pools for replica in pool.replicas.values()]
@@ -31,3 +34,10 @@ class Metrics:
             for outcome in get_args(Outcome):
                 attempts.add_metric([replica.address, outcome], replica.outcomes[outcome])
         yield attempts
+        meaning = "Streams that had to go on elsewhere"
+        migrations = CounterMetricFamily("ascua:router_migrations", meaning, labels=["cause", "outcome"])
+        for labels in itertools.product(["failure", "drain"], ["moved", "not_moved"]):
+            migrations.add_metric(labels, self.fleet.migrations[labels])
+        yield migrations
+        meaning = "Requests given up because two replicas failed while they held them"
+        yield CounterMetricFamily("ascua:router_barred_requests", meaning, self.fleet.barred)

@@ -1,6 +1,5 @@
-"""The affinity that a body gives. As a program, it reads the body from its input, and writes the result as JSON."""
+"""The affinity that a body gives."""
 
-import sys
 from typing import Any
 
 import msgspec
@@ -74,7 +73,3 @@ def _text(content: Any) -> str:
     if isinstance(content, msgspec.Struct):
         return "".join(part.text or "" for part in astuple(content) if part)
     return content or ""
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(msgspec.json.encode(read_affinity(sys.stdin.buffer.read())))

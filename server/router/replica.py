@@ -19,7 +19,7 @@ FROZEN_SECONDS = 30.0  # a replica that sends nothing for this long, not even to
 # Prometheus's own parser would go through every histogram, of every replica, every second.
 GAUGE = re.compile(rb"^vllm:num_requests_(running|waiting)(?:\{.*\})? (\d+)", re.MULTILINE)
 
-Outcome = Literal["answered", "busy", "unreachable", "failed", "cut_short", "client_left"]
+Outcome = Literal["answered", "busy", "unreachable", "failed", "cut_short", "drained", "declined", "client_left"]
 
 
 class _Readiness(msgspec.Struct):
@@ -35,6 +35,7 @@ class Replica:
         self.state = "unknown"
         self.heard = time.monotonic()  # when it last sent anything
         self.outcomes: Counter[Outcome] = Counter()
+        self.responses: set[aiohttp.ClientResponse] = set()  # that are being read
         self._visits: set[asyncio.Timeout] = set()
         self._extra_load = 0
 
@@ -44,7 +45,7 @@ class Replica:
 
     @property
     def open_requests(self) -> int:
-        return len(self._visits)
+        return len(self._visits) + len(self.responses)
 
     @property
     def load(self) -> int:
@@ -53,7 +54,7 @@ class Replica:
 
     @contextlib.asynccontextmanager
     async def visit(self) -> AsyncIterator[None]:
-        """Holds one request. Raises TimeoutError if the replica is abandoned meanwhile."""
+        """Holds one request until its response begins. Raises TimeoutError if the replica is abandoned meanwhile."""
         async with asyncio.timeout(None) as deadline:
             self._visits.add(deadline)
             try:
@@ -69,6 +70,8 @@ class Replica:
         for deadline in self._visits:
             if not deadline.expired():
                 deadline.reschedule(0)
+        for response in self.responses:
+            response.close()  # which fails its next read
 
     async def probe(self, http: aiohttp.ClientSession, headers: Mapping[str, str]) -> None:
         try:

@@ -42,13 +42,14 @@ class ScriptedEngine:
                 return Report(outputs, Stats())
 
     def _outputs(self, request, script):
-        for count, token in enumerate(script, 1):
+        begun = len(request.output)
+        for count, token in enumerate(script[begun:], begun + 1):
             if not isinstance(token, int):
                 yield token and Output(request.id, finish=token)
                 return
             finish = "stop" if token in request.stop_tokens else "length" if count == request.max_tokens else None
             logprob = None if request.logprobs is None else Logprob(token, -0.5, [(token, -0.5)][: request.logprobs])
-            yield Output(request.id, token, finish, logprob, queued_seconds=0.0 if count == 1 else None)
+            yield Output(request.id, token, finish, logprob, queued_seconds=0.0 if count == begun + 1 else None)
             if finish:
                 return
 
@@ -65,9 +66,10 @@ def scripted_server(
     lease=30,
     script=(),
     pause=0.001,
+    engine=None,
 ):
     """A client of the server, with its `engine`, `service` and `loop`."""
-    engine, service, closed = ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
+    engine, service, closed = engine or ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
     engine.script, engine.pause = script, pause
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"

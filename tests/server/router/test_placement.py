@@ -1,7 +1,9 @@
 """Where a request goes, without any sockets."""
 
 import asyncio
+import contextlib
 import json
+import subprocess
 import sys
 import tracemalloc
 from collections import Counter
@@ -34,7 +36,8 @@ def homes(replicas, affinities=SESSIONS):
 
 def affinity(fields, headers=None):
     body = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
-    return asyncio.run(AffinityReader().read(headers or {}, body))
+    with contextlib.closing(AffinityReader()) as reader:
+        return asyncio.run(reader.read(headers or {}, body))
 
 
 def user(content):
@@ -151,6 +154,15 @@ def test_a_large_body_is_skipped_over_and_not_built():
 @pytest.mark.parametrize("size", [AT_ONCE_BYTES, IN_TURN_BYTES])
 def test_a_conversation_stays_where_it_is_as_it_grows(size):
     assert affinity({"messages": [user("a"), REPLY, user("x" * size)]}) == affinity({"messages": [user("a")]})
+
+
+def test_large_bodies_share_a_process(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *command, **how: started.append(1) or start(*command, **how))
+    bodies = [json.dumps({"prompt": letter * IN_TURN_BYTES}).encode() for letter in "abc"]
+    with contextlib.closing(AffinityReader()) as reader:
+        assert [asyncio.run(reader.read({}, body)) for body in bodies] == [*map(read_affinity, bodies)]
+    assert len(started) == 1
 
 
 def test_a_body_whose_process_fails_is_placed_by_load(monkeypatch, caplog):

@@ -155,6 +155,7 @@ FAILURES = {
     "only a head": (lambda exchange: (exchange.stream(), exchange.die()), "failed"),
     "half an event": (lambda exchange: (exchange.stream(EVENT[:9]), exchange.die()), "failed"),
     "half a reply": (lambda exchange: (exchange.whole(body=b"{", **{"content-length": 9}), exchange.die()), "failed"),
+    "half a long reply": (lambda exchange: (exchange.stream(b"{", kind="application/json"), exchange.die()), "failed"),
     "a failed response": (lambda exchange: exchange.stream(FAILED.event("/v1/responses"), b""), "failed"),
     "an error first": (lambda exchange: exchange.stream(b'data: {"error": {}}\n\n', b""), "failed"),
 }
@@ -206,7 +207,7 @@ def test_other_errors_are_not_tried_again(pair, status):
     assert router.post(CHAT).status_code == status and not other.seen
 
 
-def test_every_replica_may_say_that_it_is_busy_but_only_three_may_die():
+def test_every_replica_may_say_that_it_is_busy_but_only_three_may_fail():
     def busy(exchange):
         exchange.whole(429, b"full", **{"retry-after": "7"})
 
@@ -217,13 +218,12 @@ def test_every_replica_may_say_that_it_is_busy_but_only_three_may_die():
         assert (response.status_code, response.text, response.headers["retry-after"]) == (429, "full", "7")
         assert [len(server.seen) for server in servers] == [1] * 4
         for server in servers:
-            server.act = Exchange.die
-        response = router.post(WORKERS + "/run/m")
-        assert response.status_code == 503 and "no replica could" in response.json()["errors"][0]["message"]
+            server.act = lambda exchange: exchange.whole(503)
+        assert router.post(WORKERS + "/run/m").status_code == 503
         assert sorted(len(server.seen) for server in servers) == [1, 2, 2, 2]
 
 
-def test_a_stream_that_has_begun_ends_with_an_error_in_its_dialect(pair, caplog):
+def test_a_stream_without_notes_ends_with_an_error_in_its_dialect(pair, caplog):
     router, home, other = pair
     begun = threading.Semaphore(0)
     home.act = lambda exchange: (exchange.stream(EVENT + EVENT[:9]), begun.acquire(), exchange.die())

@@ -100,7 +100,7 @@ def test_a_disconnect_reaches_the_engine(tiny_model):
         assert server.metric("vllm:request_success_total", finished_reason="abort") == 3
 
 
-def test_killing_a_replica_under_load_fails_only_the_streams_that_it_had_begun(tiny_model):
+def test_killing_a_replica_under_load_fails_nothing(tiny_model):
     text = "ab" * 100
     with (
         scripted_processes(tiny_model, 2) as (victim, survivor),
@@ -131,10 +131,7 @@ def test_killing_a_replica_under_load_fails_only_the_streams_that_it_had_begun(t
         victim.process.kill()
         arriving = load(doomed)
         survivor.engine(step=50)
-        for stream in begun:
-            with pytest.raises(openai.APIError, match="its replica was lost"):
-                text_of(stream)
-        assert [*map(text_of, unharmed), *(future.result() for future in waiting + arriving)] == [text] * 21
+        assert [*map(text_of, begun + unharmed), *(future.result() for future in waiting + arriving)] == [text] * 24
         assert router.metric("ascua:router_attempts_total", outcome="cut_short") == 3
 
 
