@@ -97,9 +97,11 @@ class _Head:
         queries, keys = (_half(unit(self.read(each), MATRIX)) for each in (inputs.queries, inputs.keys))
         betas = self.read(inputs.betas, PER_ROW)
 
+        # Rows outside the chunk add nothing. But masks that were the same for every chunk would be kept in registers.
+        first, end = jnp.minimum(rows, self.low), jnp.maximum(rows, self.high)
         self.hand_in(self.pair_rows(queries, keys, betas), buffers.square_result, chunk.scores)
-        self.hand_in(keys * self.decays(rows + 1, rows | CHUNK), buffers.wide_result, chunk.keys)
-        from_start = self.decays(rows & 0, rows + 1)
+        self.hand_in(keys * self.decays(rows + 1, end), buffers.wide_result, chunk.keys)
+        from_start = self.decays(first, rows + 1)
         self.hand_in(queries * from_start, buffers.wide_result, chunk.queries)
         _share(buffers.wide, keys * from_start * _half(mosaic.spread(-betas, WIDE, MATRIX)))
         self.hand_in(_multiply(buffers.inverse, buffers.wide), buffers.wide_result, chunk.erasers)
@@ -113,24 +115,23 @@ class _Head:
         """The scores. It leaves the system's inverse in its buffer."""
         buffers, rows = self.buffers, _row_numbers()
 
-        def double_blocks(level: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            (scores, inverse), size = so_far, 1 << level
+        def double_blocks(level: jax.Array, scores: jax.Array) -> jax.Array:
+            size = 1 << level
             start, is_late = rows & -size, rows & size != 0
             decays = self.decays(jnp.where(is_late, start, rows + 1), jnp.where(is_late, rows + 1, start + size))
             _share(buffers.wide, keys * decays)
             is_across, earlier = _between(rows & -(2 * size), start), buffers.wide.transpose((1, 0))
-            scores = jnp.where(is_across, _half(_multiply(queries * decays, earlier)), scores)
-            overlaps = _multiply(buffers.wide, earlier) * mosaic.spread(-betas, SQUARE, MATRIX)
-            _share(buffers.square, _multiply(_half(jnp.where(is_across, overlaps, 0.0)), buffers.inverse))
-            inverse += _half(_multiply(buffers.inverse, buffers.square))
-            _share(buffers.inverse, inverse)
-            return scores, inverse
+            scores += _only(is_across, _multiply(queries * decays, earlier))
+            overlaps = _only(is_across, _multiply(buffers.wide, earlier) * mosaic.spread(-betas, SQUARE, MATRIX))
+            _share(buffers.square, _multiply(overlaps, buffers.inverse))
+            inverse = plgpu.load(buffers.inverse, layout=MATRIX)
+            _share(buffers.inverse, inverse + _half(_multiply(inverse, buffers.square)))
+            return scores
 
-        is_own, own = _between(rows, rows + 1), (queries * keys).astype(jnp.float32).sum(axis=1)
-        ones = mosaic.full(SQUARE, 1, MATRIX)
-        scores, inverse = (_half(jnp.where(is_own, each, 0.0)) for each in (mosaic.spread(own, SQUARE, MATRIX), ones))
-        _share(buffers.inverse, inverse)
-        return lax.fori_loop(0, CHUNK.bit_length() - 1, double_blocks, (scores, inverse))[0]
+        is_own, own = _between(rows, jnp.minimum(rows + 1, self.high)), (queries * keys).astype(jnp.float32).sum(axis=1)
+        _share(buffers.inverse, _only(is_own, mosaic.full(SQUARE, 1, MATRIX)))
+        scores = _only(is_own, mosaic.spread(own, SQUARE, MATRIX))
+        return lax.fori_loop(0, CHUNK.bit_length() - 1, double_blocks, scores)
 
     def read(self, source: Ref, layout: mosaic.Layout = MATRIX) -> jax.Array:
         rows = plgpu.broadcasted_iota(jnp.int32, source.shape, 0, layout=layout)
@@ -138,7 +139,7 @@ class _Head:
 
     def decays(self, firsts: jax.Array, ends: jax.Array) -> jax.Array:
         """For each row, the product of the decays of its own span of rows. No sum is ever taken from another."""
-        spans = _half(jnp.where(_between(firsts, ends), mosaic.full(SQUARE, 1, MATRIX), 0.0))
+        spans = _only(_between(firsts, ends), mosaic.full(SQUARE, 1, MATRIX))
         return _half(jnp.exp2(_multiply(spans, self.buffers.log_decays) * (math.log2(math.e) / GAIN)))
 
     def hand_in(self, result: jax.Array, staging: Ref, target: Ref) -> None:
@@ -159,6 +160,10 @@ def _between(firsts: jax.Array, ends: jax.Array) -> jax.Array:
 
 def _half(values: jax.Array) -> jax.Array:
     return values.astype(jnp.float16)
+
+
+def _only(mask: jax.Array, values: jax.Array) -> jax.Array:
+    return _half(jnp.where(mask, values, 0.0))
 
 
 def _share(buffer: Ref, values: jax.Array) -> None:

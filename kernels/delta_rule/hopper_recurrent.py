@@ -1,9 +1,10 @@
 """The kernel for short runs: a row at a time, in float32, with half a head's state in a warpgroup's registers.
 
-A warp has whole rows of the state, so no sum crosses warps. Several blocks share an SM, and one's arithmetic hides
-another's wait for memory.
+A warp has whole rows of the state, so no sum crosses warps. A block's warpgroups each have items of their own, and
+one's arithmetic hides another's wait for memory.
 """
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -18,7 +19,7 @@ from . import WIDTH, Rows
 from .hopper_items import HALF, HALVES, Item, across, load, unit
 from .schedule import LEGS, Schedule
 
-BLOCKS_PER_SM = 4
+MOST_WARPGROUPS = 4  # of a block, which leaves a thread 128 registers
 STAGED = 16  # rows that are fetched and normalised at once
 # A thread has 4 values by 16 keys, and eight threads cover 128 bytes.
 STATE = plgpu.Layout.TILED(
@@ -31,10 +32,14 @@ def advance_by_rows(
 ) -> jax.Array:
     """The results of the schedule's rows. The others may hold anything."""
     heads = inputs.betas.shape[1]
-    blocks = min(len(schedule.sources) * heads * HALVES, sms * BLOCKS_PER_SM)
+    most_items = len(schedule.sources) * heads * HALVES
+    blocks, warpgroups = min(most_items, sms), min(-(-most_items // sms), MOST_WARPGROUPS)
 
-    def run(schedule: Schedule, inputs: Rows, states: Ref, layer: Ref, out: Ref, staged: Rows) -> None:
-        @pl.loop(mosaic.block_index(), schedule.count[0] * heads * HALVES, step=blocks)
+    def run(schedule: Schedule, inputs: Rows, states: Ref, layer: Ref, out: Ref, buffers: Rows) -> None:
+        own = mosaic.warpgroup_index()
+        staged = Rows(*(each.at[own] for each in buffers))
+
+        @pl.loop(own * blocks + mosaic.block_index(), schedule.count[0] * heads * HALVES, step=warpgroups * blocks)
         def _(index: jax.Array) -> None:
             item = Item.numbered(index, heads)
             first, end = (schedule.edges[item.run, edge] for edge in (0, LEGS))
@@ -47,9 +52,9 @@ def advance_by_rows(
         run,
         "delta_rule_rows",
         blocks,
-        1,
+        warpgroups,
         out_type=jax.ShapeDtypeStruct(inputs.values.shape, inputs.values.dtype),
-        scratch_types=[Rows(*(plgpu.SMEM((STAGED, *width), jnp.float32) for width in widths))],
+        scratch_types=[Rows(*(plgpu.SMEM((warpgroups, STAGED, *width), jnp.float32) for width in widths))],
         interpret=interpret,
     )(schedule, flat, states, layer)
 
@@ -73,9 +78,12 @@ class _Rows:
         queries, keys, values, log_decays, betas = (
             mosaic.gather(table, place, self.interpret) for table, place in zip(self.inputs, places, strict=True)
         )
-        ready = unit(queries, GATHERED) * self.scale, unit(keys, GATHERED), values, jnp.exp(log_decays), betas
-        for target, each in zip(self.staged, ready, strict=True):
-            mosaic.store(target, each.astype(jnp.float32), conflict_free=False)
+        store, staged = functools.partial(mosaic.store, conflict_free=False), self.staged
+        store(staged.log_decays, jnp.exp(log_decays))
+        store(staged.betas, betas)
+        store(staged.values, values.astype(jnp.float32))
+        store(staged.keys, unit(keys, GATHERED))
+        store(staged.queries, unit(queries, GATHERED) * self.scale)
 
     def add(self, row: jax.Array, state: jax.Array) -> jax.Array:
         staged, place = self.staged, lax.rem(row - self.first, STAGED)
