@@ -48,6 +48,7 @@ class Spans(NamedTuple):
 
 class Buffers(NamedTuple):
     log_decays: Ref  # WIDE
+    queries: Ref  # for which the registers have no room
     wide: Ref
     inverse: Ref  # SQUARE
     square: Ref
@@ -70,7 +71,7 @@ def prepare_chunks(spans: Spans, inputs: Rows, interpret: Interpret, sms: int) -
 
         plgpu.wait_smem_to_gmem(0)
 
-    shapes = WIDE, WIDE, SQUARE, SQUARE, WIDE, SQUARE
+    shapes = WIDE, WIDE, WIDE, SQUARE, SQUARE, WIDE, SQUARE
     (chunks,) = mosaic.launch(
         run,
         "delta_rule_prepare",
@@ -94,15 +95,15 @@ class _Head:
         inputs, buffers, rows = self.inputs, self.buffers, _row_numbers()
         mosaic.store(chunk.decays, jnp.exp(self.read(inputs.log_decays, BY_KEY).sum(axis=0)), conflict_free=False)
         _share(buffers.log_decays, jnp.maximum(self.read(inputs.log_decays), FASTEST_DECAY) * GAIN)
-        queries, keys = (_half(unit(self.read(each), MATRIX)) for each in (inputs.queries, inputs.keys))
-        betas = self.read(inputs.betas, PER_ROW)
+        _share(buffers.queries, unit(self.read(inputs.queries), MATRIX))
+        keys, betas = _half(unit(self.read(inputs.keys), MATRIX)), self.read(inputs.betas, PER_ROW)
 
         # Rows outside the chunk add nothing. But masks that were the same for every chunk would be kept in registers.
         first, end = jnp.minimum(rows, self.low), jnp.maximum(rows, self.high)
-        self.hand_in(self.pair_rows(queries, keys, betas), buffers.square_result, chunk.scores)
+        self.hand_in(self.pair_rows(keys, betas), buffers.square_result, chunk.scores)
         self.hand_in(keys * self.decays(rows + 1, end), buffers.wide_result, chunk.keys)
         from_start = self.decays(first, rows + 1)
-        self.hand_in(queries * from_start, buffers.wide_result, chunk.queries)
+        self.hand_in(_fetch(buffers.queries) * from_start, buffers.wide_result, chunk.queries)
         _share(buffers.wide, keys * from_start * _half(mosaic.spread(-betas, WIDE, MATRIX)))
         self.hand_in(_multiply(buffers.inverse, buffers.wide), buffers.wide_result, chunk.erasers)
         _share(buffers.wide, self.read(inputs.values) * mosaic.spread(betas, WIDE, MATRIX))
@@ -111,7 +112,7 @@ class _Head:
             updates = _multiply(values.transpose((1, 0)), buffers.inverse.transpose((1, 0)))
             self.hand_in(updates, buffers.square_result, chunk.updates.at[half])
 
-    def pair_rows(self, queries: jax.Array, keys: jax.Array, betas: jax.Array) -> jax.Array:
+    def pair_rows(self, keys: jax.Array, betas: jax.Array) -> jax.Array:
         """The scores. It leaves the system's inverse in its buffer."""
         buffers, rows = self.buffers, _row_numbers()
 
@@ -121,14 +122,14 @@ class _Head:
             decays = self.decays(jnp.where(is_late, start, rows + 1), jnp.where(is_late, rows + 1, start + size))
             _share(buffers.wide, keys * decays)
             is_across, earlier = _between(rows & -(2 * size), start), buffers.wide.transpose((1, 0))
-            scores += _only(is_across, _multiply(queries * decays, earlier))
+            scores += _only(is_across, _multiply(_fetch(buffers.queries) * decays, earlier))
             overlaps = _only(is_across, _multiply(buffers.wide, earlier) * mosaic.spread(-betas, SQUARE, MATRIX))
             _share(buffers.square, _multiply(overlaps, buffers.inverse))
-            inverse = plgpu.load(buffers.inverse, layout=MATRIX)
+            inverse = _fetch(buffers.inverse)
             _share(buffers.inverse, inverse + _half(_multiply(inverse, buffers.square)))
             return scores
 
-        is_own, own = _between(rows, jnp.minimum(rows + 1, self.high)), (queries * keys).astype(jnp.float32).sum(axis=1)
+        is_own, own = _between(rows, rows + 1), (_fetch(buffers.queries) * keys).astype(jnp.float32).sum(axis=1)
         _share(buffers.inverse, _only(is_own, mosaic.full(SQUARE, 1, MATRIX)))
         scores = _only(is_own, mosaic.spread(own, SQUARE, MATRIX))
         return lax.fori_loop(0, CHUNK.bit_length() - 1, double_blocks, scores)
@@ -170,6 +171,10 @@ def _share(buffer: Ref, values: jax.Array) -> None:
     """For the tensor cores or the TMA to read."""
     buffer[...] = _half(values)
     plgpu.commit_smem()
+
+
+def _fetch(buffer: Ref) -> jax.Array:
+    return plgpu.load(buffer, layout=MATRIX)
 
 
 def _multiply(left: jax.Array | Ref, right: Ref) -> jax.Array:
