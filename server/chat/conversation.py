@@ -39,9 +39,13 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tools: Any = None  # that a system message adds. The conversation's own have them too
+    tools: Any = None  # that a system message adds
     partial: bool | None = None  # Moonshot's word for continue_final_message
     prefix: bool | None = None  # DeepSeek's
+
+    @property
+    def added_tools(self) -> list[Any]:
+        return self.tools if self.role in ("system", "developer") and isinstance(self.tools, list) else []
 
 
 class Conversation(msgspec.Struct, dict=True):
@@ -61,6 +65,12 @@ class Conversation(msgspec.Struct, dict=True):
     thinking: bool | Json | None = None
     reasoning: Json | None = None
     reasoning_effort: str | Json | None = None
+
+    def __post_init__(self) -> None:
+        """`tools` has those of the messages too, whether or not a dialect has put them there."""
+        known = {"", *map(_name_in, self.tools)}
+        added = [tool for message in self.messages for tool in message.added_tools if _name_in(tool) not in known]
+        self.tools = self.tools + added
 
     @functools.cached_property
     def schemas(self) -> dict[str, Json]:

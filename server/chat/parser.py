@@ -69,11 +69,12 @@ class Parser:
         return parts
 
     def _step(self, unread: Unread) -> list[Part]:
+        if self._calls and self._calls.is_inside:
+            return self._calls.read(unread)
+        return self._think(unread) if self._is_thinking else self._answer(unread)
+
+    def _answer(self, unread: Unread) -> list[Part]:
         calls = self._calls
-        if calls and calls.is_inside:
-            return calls.read(unread)
-        if self._is_thinking:
-            return self._think(unread)
         if self._may_think and unread.next == THINK:
             self._is_thinking, self._may_think = True, False
             unread.take()
@@ -114,12 +115,8 @@ class Parser:
 class XtmlParser(Parser):
     """Kimi K3's thought and answer are elements, and the prompt opens one of them."""
 
-    def _step(self, unread: Unread) -> list[Part]:
+    def _answer(self, unread: Unread) -> list[Part]:
         calls = self._calls
-        if calls and calls.is_inside:
-            return calls.read(unread)
-        if self._is_thinking:
-            return self._think(unread)
         if not self._has_text and (markup := unread.peek(_PAST_CALL if self._has_called else _ANSWER)):
             unread.take(markup.end())
             return []

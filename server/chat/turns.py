@@ -13,7 +13,7 @@ def turns_of(messages: list[Message], *, has_thinking: bool, loads_tools: bool) 
     """A template that `loads_tools` prints them where a result refers to them."""
     turns = []
     for index, message in enumerate(messages):
-        if message.role in ("system", "developer") and message.tools and not message.content:
+        if message.added_tools and not message.content:
             continue  # a template declares all tools at its start
         names = references_of(message) if loads_tools else []
         turn = turn_of(message, "\n".join(texts_of(message, index, skips_references=bool(names))), has_thinking)

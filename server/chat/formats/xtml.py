@@ -124,7 +124,7 @@ def _added_names(message: Message, param: str) -> list[str]:
     """Moonshot's rules for tools in a message."""
     if message.tools in (None, []):
         return []
-    if message.role not in ("system", "developer") or message.content or not isinstance(message.tools, list):
+    if message.content or not message.added_tools:
         raise InvalidRequest(f"{param} must be a list, in a system message that has no content.", param)
     names = []
     for tool in message.tools:

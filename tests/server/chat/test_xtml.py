@@ -14,8 +14,11 @@ from ascua.server.chat.errors import ContextOverflow, InvalidRequest
 from ascua.server.chat.fields import parse_fields
 from ascua.server.chat.formats.xtml import Markup, XtmlFormat
 from ascua.server.chat.matcher import GrammarMatcher, Vocabulary
-from ascua.server.chat.prompts import Prompter
+from ascua.server.chat.prompts import Prompter, _format_of
+from ascua.server.chat.template import ChatTemplate
+from ascua.server.chat.tokenizer import load_tokenizer
 from ascua.server.engine.messages import Capacity
+from support import tiny
 from support.agents import tool
 from support.oracle import recorded
 from support.published import DATA, needs_data
@@ -43,10 +46,7 @@ STRICT = FLY | {"function": FLY["function"] | {"strict": True}}
 
 
 def chat(**fields):
-    added = [
-        own for message in fields["messages"] if isinstance(message.get("tools"), list) for own in message["tools"]
-    ]
-    return parse_fields(fields | {"tools": fields.get("tools", []) + added}, Conversation)
+    return parse_fields(fields, Conversation)
 
 
 def called(*calls):
@@ -158,15 +158,24 @@ def test_no_text_of_the_callers_becomes_a_marker(request, name):
         assert markers(fields) == markers(harmless)
 
 
-@pytest.mark.parametrize("has_medium", [False, True])
-def test_an_effort_becomes_the_nearest_that_the_model_has(model, has_medium):
-    format = XtmlFormat(model.tokenizer, has_medium=has_medium)
-    levels = {None: "max", "low": "low", "medium": "medium" if has_medium else "high", "high": "high", "xhigh": "max"}
+@pytest.mark.parametrize(("model_type", "medium"), [("kimi_k3", "high"), ("kimi_k31", "medium")])
+def test_an_effort_becomes_the_nearest_that_the_model_has(model, tmp_path, model_type, medium):
+    format = _format_of(model_type, model.tokenizer, ChatTemplate(tmp_path, model.tokenizer))
+    levels = {None: "max", "low": "low", "medium": medium, "high": "high", "xhigh": "max"}
     for effort, level in levels.items():
         text = "".join(format.pieces(chat(messages=[HI], reasoning_effort=effort)))
         assert f"`thinking_effort={level}`" in text and text.endswith(f"{OPEN}think{SEP}")
     for off in [{"reasoning_effort": "none"}, {"thinking": {"type": "disabled", "effort": "high"}}]:
         assert "effort" not in (text := model.text(**off)) and text.endswith(f"{OPEN}response{SEP}")
+
+
+def test_a_tokenizer_that_is_not_its_own_is_named_as_the_cause(tmp_path):
+    tiny.write_tokenizer(tmp_path, template=None)
+    tokenizer = load_tokenizer(tmp_path)
+    with pytest.raises(InvalidRequest, match=r"tokenizer_config.json lacks its own <\|open"):
+        _format_of("kimi_k3", tokenizer, ChatTemplate(tmp_path, tokenizer)).encode(
+            chat(messages=[HI]), lambda size: None
+        )
 
 
 def test_earlier_thoughts_are_kept_unless_they_are_to_be_cleared(model):
