@@ -21,6 +21,7 @@ from ..kernels.latent_attention import LatentHeads
 from ..kernels.paged_attention import Heads
 from ..kernels.pages import PAGE_SIZE
 from ..kernels.samples import random_attention, random_latent_attention, random_weights
+from ..kernels.weights import FOUR_BITS
 
 REPEATS = 10
 STACK_BYTES = 256 << 20  # read per run, where MOST_LAYERS allows: more than the caches hold
@@ -63,7 +64,7 @@ def report(name: str, call: Callable[..., object], inputs: jax.Array, stack: obj
 
 
 def matmul(kernels: Kernels, rng: np.random.Generator) -> None:
-    for format in ("int4", "fp8", "plain"):
+    for format in (*FOUR_BITS, "fp8", "plain"):
         for name, (groups, chosen, n, k) in MATRICES.items():
             weights = jax.jit(kernels.arrange)(random_weights(rng, (1, groups, n, k), format))
             group_bytes = sum(array.nbytes for array in jax.tree.leaves(weights)) // groups

@@ -27,7 +27,7 @@ from ..kernels.token_selection.hopper import BLOCKS_PER_SM as SELECTING_BLOCKS_P
 from ..kernels.token_selection.hopper_merge import FAN_IN
 from ..kernels.token_selection.hopper_scores import Buffers
 from .check.attention import LatentAttention, PagedAttention, Sample, SparseAttention, TokenSelection, token_bytes
-from .check.cases import KV_DTYPES, attention, dense, experts
+from .check.cases import KV_DTYPES, attention, dense, experts, pooled_selection
 from .check.kernel import KernelCase
 from .check.matmul import Matmul
 from .check.problem import bytes_of
@@ -48,12 +48,15 @@ def cases() -> Iterator[KernelCase]:
         *(functools.partial(experts, "kimi", matrix, "int4", mesh="ep=8") for matrix in ("gate+up", "down")),
         *(functools.partial(experts, "glm-5.2", matrix, "int4", mesh="tp=8") for matrix in ("gate+up", "down")),
         functools.partial(experts, "glm-5.2", "gate+up", "fp8", mesh="tp=8"),
+        functools.partial(experts, "k3", "gate+up", "mxfp4", mesh="ep=16"),
+        functools.partial(experts, "flash", "gate+up", "nvfp4", mesh="tp=4"),
         functools.partial(dense, "kimi", "plain"),
         *(
             functools.partial(attention, kind, kv_dtype)
             for kind in ("latent", "sparse", "selection", "paged")
             for kv_dtype in KV_DTYPES
         ),
+        functools.partial(pooled_selection, "fp8"),
     ]
     return (kind(streams) for kind in kinds for streams in STREAMS)
 

@@ -41,6 +41,7 @@ class Needs:
     index: IndexHeads | None = None
     router: Router | None = None
     expanded: ExpandedHeads | None = None
+    gate: Activation = SWIGLU
 
 
 def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
@@ -78,7 +79,10 @@ def _matmul_error(needs: Needs, kernels: Kernels) -> float:
         compare(weights, rows, jnp.asarray([1, 0, 2]), 3)
         for sizes in [[150, 0, 70]] + [[700, 0, 400]] * (storage == "fp8"):  # then a kernel may round rows
             groups = Groups(jnp.asarray(sizes), jnp.asarray(rng.integers(len(rows), size=sum(sizes))))
-            compare(weights, rows, groups, sum(sizes), gated=SWIGLU)
+            compare(weights, rows, groups, sum(sizes), gated=needs.gate)
+    if needs.gate != SWIGLU:  # large enough to reach its bounds
+        weights, rows = samples.random_weights(rng, (2, 1, 256, 128), "plain"), samples.rows_exact_in_fp8(rng, 24, 128)
+        compare(weights, 32 * rows, jnp.asarray([24]), 24, needs.gate)
     by_head = samples.rows_exact_in_fp8(rng, 3 * 8, 192).reshape(8, 3, 192)
     compare(samples.random_weights(rng, (2, 3, 128, 128), "plain"), by_head, jnp.asarray([5]), 5)
     return float(np.max(errors))

@@ -158,13 +158,14 @@ class TokenSelection(Paging):
 
     @property
     def pair_flops(self) -> int:
-        return 2 * self.heads.queries * self.heads.dim
+        return 2 * self.heads.queries * self.heads.dim // self.heads.pool
 
     def more(self, rng: np.random.Generator, batch: Batch) -> tuple[jax.Array, ...]:
         return (samples.random_rows(rng, batch, (self.heads.queries,), jnp.float32),)
 
     def layer(self, kernels: Kernels, sample: Sample) -> Pages:
-        return self.pages(sample, (self.heads.dim,))
+        is_complete = sample.used[:, self.heads.pool - 1 :: self.heads.pool]
+        return self.pages(sample._replace(used=is_complete), (self.heads.dim,))
 
     def bind(self, kernels: Kernels, sample: Sample, **tuning: Any) -> Call:
         select = kernels.token_selection(sample.batch, self.heads, **tuning)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...kernels.grouped_matmul.activation import SWIGLU, Activation
 from ...kernels.latent_attention import LatentHeads
 from ...kernels.paged_attention import Heads
 from ...kernels.routing import Router
@@ -23,6 +24,10 @@ from .workers import Case
 
 GPUS = 8
 MODELS: dict[str, Any] = {"kimi": KIMI, "glm-5.2": GLM_5_2, "glm-4.7": GLM_4_7}
+GATES = {"k3": Activation(bounds=(4, 25)), "flash": Activation(limit=10)}
+EXPERT_FIELDS = "hidden_size", "moe_intermediate_size", "n_routed_experts", "num_experts_per_tok"
+EXPERTS = {"k3": (3584, 3072, 896, 16), "flash": (4096, 2048, 288, 8)}  # K3's read a latent, not the hidden state
+EXPERTS |= {model: tuple(config[field] for field in EXPERT_FIELDS) for model, config in MODELS.items()}
 KV_DTYPES: tuple[KvDtype, ...] = ("bf16", "fp8")
 # Past 2^32 elements, an unsigned index wraps round too.
 DECODE, PREFILL, SMALL = Size(2**32, calls=64, repeats=3), Size(2**32, calls=4, repeats=2), Size(1, calls=1, repeats=1)
@@ -33,11 +38,11 @@ CALM = {"rope_scaling": None, "routed_scaling_factor": 1}
 
 
 def experts(model: str, matrix: str, format: Format, tokens: int, mesh: str, *, tuned: bool = False) -> KernelCase:
-    config, (axis, _, ways) = MODELS[model], mesh.partition("=")
+    (hidden, width, count, per_token), (axis, _, ways) = EXPERTS[model], mesh.partition("=")
     ep, tp = (int(ways), 1) if axis == "ep" else (1, int(ways))
-    hidden, width, count = config["hidden_size"], config["moe_intermediate_size"] // tp, config["n_routed_experts"]
-    n, k = (2 * width, hidden) if matrix == "gate+up" else (hidden, width)
-    problem = Matmul(format, n, k, tokens, count // ep, count, config["num_experts_per_tok"], "gate" in matrix)
+    gate = GATES.get(model, SWIGLU) if matrix == "gate+up" else None
+    n, k = (2 * width // tp, hidden) if gate else (hidden, width // tp)
+    problem = Matmul(format, n, k, tokens, count // ep, count, per_token, gate)
     return _matmul(f"{model} {mesh} experts {matrix}", problem, tuned)
 
 
@@ -79,6 +84,14 @@ def attention(kind: str, kv_dtype: KvDtype, tokens: int, tp: int = GPUS, *, tune
         problem = LatentAttention(*shape) if kind == "latent" else SparseAttention(*shape, config["index_topk"])
     name = f"{kind} {model} tp={tp} {kv_dtype} {'decode' if is_decode else 'prefill'} {tokens}"
     return KernelCase(name, problem, DECODE if is_decode else PREFILL, tuned)
+
+
+def pooled_selection(kv_dtype: KvDtype, tokens: int) -> KernelCase:
+    """GLM-5.3-Flash's indexer is GLM-5.2's, with a key for every four tokens."""
+    case = attention("selection", kv_dtype, tokens)
+    assert isinstance(case.problem, TokenSelection)
+    problem = replace(case.problem, heads=replace(case.problem.heads, pool=4))
+    return replace(case, name=case.name.replace("glm-5.2", "flash"), problem=problem)
 
 
 def expanded(kv_dtype: KvDtype, tokens: int, tp: int) -> KernelCase:
@@ -140,6 +153,9 @@ def real_cases() -> list[Case]:
         engine("kimi", "tp", "fp8"),
         drafting("glm-5.2", "mtp", layers=1),
         drafting("kimi", "eagle3", layers=1),
+        experts("k3", "gate+up", "mxfp4", 64, "ep=16", tuned=True),
+        experts("flash", "gate+up", "nvfp4", 64, "tp=4", tuned=True),
+        pooled_selection("fp8", 64),
         experts("kimi", "down", "int4", 64, "ep=8", tuned=True),
         experts("glm-5.2", "gate+up", "int4", 64, "tp=8", tuned=True),
         experts("glm-5.2", "gate+up", "fp8", 64, "tp=8", tuned=True),
@@ -166,6 +182,10 @@ def real_cases() -> list[Case]:
         experts("glm-5.2", "down", "int4", 1, "tp=8"),
         experts("glm-4.7", "gate+up", "plain", 64, "ep=8", tuned=True),
         dense("glm-5.2", "fp8", 64),
+        experts("k3", "down", "mxfp4", 1, "tp=16"),
+        experts("k3", "gate+up", "mxfp4", CHUNK, "ep=16"),
+        experts("flash", "down", "nvfp4", CHUNK, "tp=4"),
+        pooled_selection("bf16", CHUNK),
         engine("kimi", "dp", "bf16"),
         engine("glm-4.7", "tp", "bf16"),
     ]
@@ -173,7 +193,7 @@ def real_cases() -> list[Case]:
 
 def small_cases() -> list[Case]:
     """For a CPU, where the interpreter takes seconds for each."""
-    formats: Sequence[Format] = "int4", "fp8", "plain"
+    formats: Sequence[Format] = "int4", "mxfp4", "nvfp4", "fp8", "plain"
     latent = LatentHeads(8, 128, 64, 0.07)
     paging: dict[str, Paging] = {
         "paged": PagedAttention("bf16", 2, 1, 100, Heads(4, 1, 64, 0.125)),
@@ -191,7 +211,7 @@ def small_cases() -> list[Case]:
         *(KernelCase(f"matmul {each}", Matmul(each, 64, 512, 2, 2, 4, 2), SMALL, each == "int4") for each in formats),
         KernelCase("choose", Choosing(Router(32, 2, 2.5), 8), SMALL),
         KernelCase("sort", Sorting(Router(8, 2), 16, ep=2), SMALL),
-        KernelCase("matmul gated", Matmul("int4", 128, 64, 12, 2, 2, 2, gated=True), SMALL),
+        KernelCase("matmul gated", Matmul("int4", 128, 64, 12, 2, 2, 2, gated=SWIGLU), SMALL),
         KernelCase("matmul by head", ByHead("plain", 64, 64, 3, 2), SMALL),
         *(
             KernelCase(f"{kind} {kv_dtype}", replace(problem, kv_dtype=kv_dtype), SMALL)

@@ -12,7 +12,7 @@ from ...kernels import samples
 from ...kernels.backend import Kernels
 from ...kernels.check import row_error
 from ...kernels.grouped_matmul import Groups
-from ...kernels.grouped_matmul.activation import SWIGLU
+from ...kernels.grouped_matmul.activation import Activation
 from ...kernels.grouped_matmul.hopper_plan import Tiles, choose_tiles, resident_clusters
 from ...kernels.grouped_matmul.hopper_visits import list_visits, tile_rows
 from ...kernels.mosaic import WGMMA_ROWS
@@ -40,7 +40,7 @@ class Matmul(Problem):
     groups: int = 1
     experts: int = 1  # on all GPUs together
     per_token: int = 1
-    gated: bool = False  # and then experts gather their rows, as in a model
+    gated: Activation | None = None  # and then experts gather their rows, as in a model
 
     @property
     def m(self) -> int:
@@ -55,7 +55,7 @@ class Matmul(Problem):
 
     def sample(self) -> Sample:
         rng = np.random.default_rng(0)
-        sizes, gathers = jnp.asarray(self.group_sizes()), self.gated and self.groups > 1
+        sizes, gathers = jnp.asarray(self.group_sizes()), self.gated is not None and self.groups > 1
         count = self.m // self.per_token if gathers else self.m
         rows = np.resize(samples.rows_exact_in_fp8(rng, min(count, DISTINCT_ROWS), self.k), (count, self.k))
         sources = jnp.asarray(rng.integers(count, size=self.m), jnp.int32) if gathers else None
@@ -68,8 +68,8 @@ class Matmul(Problem):
         matrix = sample.matrix
 
         def turned(group: jax.Array) -> Weights:
-            scales = None if matrix.scales is None else jnp.roll(matrix.scales, group, axis=3)
-            own = kernels.arrange(replace(matrix, values=jnp.roll(matrix.values, group, axis=2), scales=scales))
+            scales, gains = jax.tree.map(lambda array: jnp.roll(array, group, axis=3), (matrix.scales, matrix.gains))
+            own = kernels.arrange(Weights(jnp.roll(matrix.values, group, axis=2), scales, matrix.format, gains))
             return jax.tree.map(lambda array: array[0, 0], own)
 
         return jax.tree.map(lambda array: array[None], lax.map(turned, jnp.arange(self.groups)))
@@ -77,9 +77,7 @@ class Matmul(Problem):
     def bind(self, kernels: Kernels, sample: Sample, **tuning: Any) -> Call:
         def multiply(inputs: Sample, weights: Weights, layer: jax.Array) -> jax.Array:
             rows, groups, _ = inputs
-            return kernels.grouped_matmul(
-                rows, weights, layer, groups, jnp.bfloat16, gated=SWIGLU if self.gated else None, **tuning
-            )
+            return kernels.grouped_matmul(rows, weights, layer, groups, jnp.bfloat16, gated=self.gated, **tuning)
 
         return multiply
 
@@ -93,7 +91,7 @@ class Matmul(Problem):
         return Demand(bytes_of(layer) // self.groups * chosen + 2 * rows * self.k, flops)
 
     def tiles(self, layer: Weights, sms: int) -> Tiles:
-        return choose_tiles(self.m, self.k, layer, sms, gated=self.gated)
+        return choose_tiles(self.m, self.k, layer, sms, gated=bool(self.gated))
 
     def visits(self, tiles: Tiles) -> np.ndarray:
         """[the fields of a Visit, visits]."""

@@ -41,6 +41,17 @@ def test_a_conversion_stands_alone_and_loses_nothing(tmp_path):
     assert engine.generate([{"role": "user", "content": "hi"}], max_tokens=1)[0].token_ids
 
 
+def test_mxfp4_is_kept_by_a_conversion(tmp_path):
+    source = releases.write_release(tmp_path / "source", "kimi-k3")
+    convert(source, tmp_path / "copy", {}, lambda share: None)
+    published, copy = releases.make_release("kimi-k3")[1], open_converted(tmp_path / "copy")
+    name = "model.layers.1.mlp.experts.10.gate_proj.weight"
+    assert copy[name].storage == "mxfp4"
+    np.testing.assert_array_equal(
+        copy[name].read(range(3, 20), range(32, 64)).dequantise(0, 0), published[name][3:20, 32:64]
+    )
+
+
 def test_an_interrupted_conversion_is_refused_and_can_be_run_again(tiny_model, tmp_path):
     def interrupt(share):
         shares.append(share)

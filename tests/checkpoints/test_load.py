@@ -63,6 +63,17 @@ def test_the_formats_own_test_vectors(folder):
     assert matrix[5, -16:].tolist() == [0] * 8 + list(range(-16, 0, 2))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.float8_e8m0fnu])
+def test_mxfp4_is_known_by_its_scales(folder, dtype):
+    tensors, want = packing.mxfp4(
+        np.random.default_rng(0).normal(size=(128, 128)) * np.geomspace(1e-9, 9, 128)[:, None]
+    )
+    change_tensors(folder, as_matrix(tensors | {"weight_scale": tensors["weight_scale"].view(dtype)}))
+    stored = open_checkpoint(folder, read_config(folder))[MATRIX + "weight"]
+    assert stored.storage == "mxfp4"
+    np.testing.assert_array_equal(stored.read(range(5, 9), range(32, 96)).dequantise(0, 0), want[5:9, 32:96])
+
+
 def test_layers_in_different_formats_get_stacks_of_their_own(folder):
     change_tensors(folder, as_matrix({"weight": ONES.astype(packing.E4M3), "weight_scale": np.array(3, np.float32)}))
     first, second = (stack.attention.out for stack in load(folder).stacks)
@@ -117,6 +128,11 @@ def test_a_config_saved_on_windows_reads_the_same(folder, encoding):
             as_matrix({"weight": ONES.astype(packing.E4M3), "weight_scale": ONES[:2, :2]}),
             r"F32 \[2, 2\].* not supported",
         ),
+        (
+            as_matrix(packing.mxfp4(ONES)[0] | {"weight_scale": np.ones((128, 8), np.uint8)}),
+            r"U8 \[128, 8\].* not supp",
+        ),
+        (as_matrix({"weight_packed": packing.pack_fp4(ONES)}), "o_proj.weight_scale is missing"),
         (as_matrix({"qweight": ONES}), "AWQ or GPTQ, which is not supported"),
         (as_matrix(packing.int4(ONES)[0] | {"weight_zero_point": ONES}), "asymmetric"),
     ],

@@ -74,7 +74,7 @@ def test_rounds_are_as_counted_and_read_a_little_ahead(tmp_path, monkeypatch):
         np.testing.assert_array_equal(gate_up.weights.get_value().dequantise(layer, expert), np.concatenate(parts))
 
 
-@pytest.mark.parametrize("name", ["kimi-k2", "kimi-k2.5", "glm-5", "glm-4.7-flash"])
+@pytest.mark.parametrize("name", ["kimi-k2", "kimi-k2.5", "glm-5", "glm-4.7-flash", "kimi-k3"])
 def test_a_tensor_is_read_once_and_each_device_gets_its_window(tmp_path, name):
     """Of a width that leaves the last device of each split with padding."""
     wide, reads = {"moe_intermediate_size": 224}, []
@@ -87,7 +87,7 @@ def test_a_tensor_is_read_once_and_each_device_gets_its_window(tmp_path, name):
     }
     with ThreadPoolExecutor(2) as threads:
         sent = shares.ShareReader(counted, down.source, down.storage, range(8)).start(0, threads)()
-    assert len(reads) == len(set(reads)) == 12
+    assert len(reads) == len(set(reads)) == 12 * down.shape[0]
     for device, share in enumerate(sent):
         start, skip, width = down.columns.start(device), share.place[1], down.columns.share
         (tensor,) = down.source.names(0, down.source.experts.start(device) + 5)

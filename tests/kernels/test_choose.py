@@ -11,6 +11,7 @@ from ascua.kernels import check, choose, cpu, portable
 from ascua.kernels.check import TOLERANCE, Needs, checks
 from ascua.kernels.check_process import faults_here
 from ascua.kernels.choose import choose_kernels
+from ascua.kernels.grouped_matmul.activation import SWIGLU, Activation
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.paged_attention import Heads
 from ascua.kernels.prefill_attention import ExpandedHeads, take_none
@@ -39,6 +40,18 @@ def test_a_wrong_matmul_is_replaced_with_its_layout(fault, caplog):
     assert chosen.paged_attention is sound.paged_attention
     assert chosen.name.endswith("but portable for grouped matmul")
     assert "KERNEL CHECK FAILED for grouped matmul" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "gate", [Activation(limit=10), pytest.param(Activation(bounds=(4, 25)), marks=pytest.mark.exhaustive)]
+)
+def test_a_gate_without_its_bounds_is_found(gate):
+    def unbounded(*arguments, gated):
+        return sound.grouped_matmul(*arguments, gated=gated and SWIGLU)
+
+    sound, matrices = cpu.kernels(), frozenset({("nvfp4" if gate.limit else "mxfp4", 96)})
+    error = checks(dataclasses.replace(NEEDS, matrices=matrices, gate=gate))["grouped_matmul"]
+    assert error(sound) < TOLERANCE < error(dataclasses.replace(sound, grouped_matmul=unbounded))
 
 
 def test_attention_that_does_not_compile_is_replaced(caplog):

@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.numpy import save_file
 
 from support import hybrids, packing, releases, tiny
@@ -89,6 +91,10 @@ def check_packing():
     np.testing.assert_array_equal(packing.pack_int4(integers), pack_to_int32(torch.tensor(integers), 4))
     numbers = rng.choice([*packing.E2M1, *-packing.E2M1[1:]], (16, 64))
     np.testing.assert_array_equal(packing.pack_fp4(numbers), pack_fp4_to_uint8(torch.tensor(numbers)))
+    tensors, matrix = packing.mxfp4(rng.randn(16, 64) * 2.0 ** rng.randint(-20, 5, (16, 1)))
+    tensors = {name: torch.tensor(array) for name, array in tensors.items()}
+    unpacked = MXFP4PackedCompressor.decompress(tensors, preset_name_to_scheme("MXFP4A16", ["Linear"]))
+    np.testing.assert_array_equal(unpacked["weight"].float(), matrix)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from ....checkpoints.stored import Checkpoint, drafter_identity, fingerprint, id
 from ....kernels.backend import Kernels
 from ....kernels.check import Needs
 from ....kernels.choose import choose_kernels, hopper_kernels, verified
+from ....kernels.grouped_matmul.activation import Activation
 from ....kernels.weights import Storage
 from ....model.config import Config
 from ....model.decoder import Decoder
@@ -150,5 +151,7 @@ def needs_of(decoder: Decoder, config: Config | None = None) -> Needs:
     matrices: frozenset[tuple[Storage, int]] = frozenset((each.storage, each.shape[3]) for each in linears(decoder))
     config, layout = config or decoder.config, decoder.layout
     heads, router = attention_heads(config, layout), config.routing and router_of(config.routing)
-    expanded = expanded_heads(config, layout)
-    return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(config), router, expanded=expanded)
+    expanded, gate = expanded_heads(config, layout), Activation(config.gate_limit, config.gate_bounds)
+    return Needs(
+        decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(config), router, expanded=expanded, gate=gate
+    )
