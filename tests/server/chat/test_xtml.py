@@ -21,7 +21,7 @@ from ascua.server.engine.messages import Capacity
 from support import tiny
 from support.agents import tool
 from support.oracle import recorded
-from support.published import DATA, needs_data
+from support.published import DATA, config_path, needs_data
 from support.schemas import moonshots
 from support.xtml import (
     CLOSE,
@@ -101,7 +101,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return Model(write_real(tmp_path_factory.mktemp("real"), DATA), 163840)
+    folder = write_real(tmp_path_factory.mktemp("real"), DATA)
+    (folder / "config.json").symlink_to(config_path("Kimi-K3"))
+    return Model(folder, 163840)
 
 
 @needs_data
