@@ -15,6 +15,7 @@ from . import reference, samples
 from .attended import Attended
 from .backend import Kernels
 from .batch import Batch
+from .delta_rule import WIDTH, DeltaHeads, Rows, Runs
 from .grouped_matmul import Groups
 from .grouped_matmul.activation import SWIGLU, Activation
 from .latent_attention import LatentHeads
@@ -28,6 +29,8 @@ from .weights import Storage
 TOLERANCE = 0.02  # of a row's size; rounding to bfloat16 stays well under it
 BATCHES = [(1, 700), (1, 5)], [(1, 130), (90, 200), (3, 3)]  # decode and prefill take different paths
 LONG_CHUNKS = [(1, 70), (900, 1100), (1, 1), (500, 500)]
+SHORT_RUNS = [(2, 0, (1, 1), (-1, 0)), (20, 1, (3, 18), (2, 3)), (3, -1, (0, 3), (-1, 4))]  # as `runs_of` takes them
+LONG_RUNS = [(2, 0, (1, 1), (-1, 0)), (330, 1, (70, 325), (2, 1)), (70, -1, (0, 70), (-1, 4))]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Needs:
     router: Router | None = None
     expanded: ExpandedHeads | None = None
     gate: Activation = SWIGLU
+    delta: DeltaHeads | None = None
 
 
 def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
@@ -58,6 +62,8 @@ def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
         measures[operation] = functools.partial(_dense_error, operation)
     if needs.expanded:
         measures["prefill_attention"] = _prefill_error
+    if needs.delta:
+        measures["delta_rule"] = _delta_error
     return {operation: functools.partial(measure, needs) for operation, measure in measures.items()}
 
 
@@ -183,6 +189,23 @@ def _selection_error(needs: Needs, kernels: Kernels) -> float:
     return float(np.max(errors))
 
 
+def _delta_error(needs: Needs, kernels: Kernels) -> float:
+    rng, errors, heads = np.random.default_rng(0), [], needs.delta
+    assert heads
+    states = np.zeros((2, 5, heads.count, *[max(heads.dim, WIDTH)] * 2), np.float32)
+    states[..., : heads.dim, : heads.dim] = rng.standard_normal((*states.shape[:3], heads.dim, heads.dim), np.float32)
+
+    def advance(each: Kernels, runs: Runs, rows: Rows, states: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return each.delta_rule(runs, len(rows.keys), heads)(*rows, states, jnp.int32(1))
+
+    tested, plain = (jax.jit(functools.partial(advance, each)) for each in (kernels, reference.kernels()))
+    for step, decay in itertools.product((SHORT_RUNS, LONG_RUNS), ("any", "slow")):
+        runs, real = samples.runs_of(step), sum(run[0] for run in step)
+        rows = samples.random_delta_rows(rng, runs, real + 3, heads, needs.activations, decay, parallel=decay == "slow")
+        errors.append(delta_error(*jax.device_get((tested(runs, rows, states), plain(runs, rows, states))), real))
+    return float(np.max(errors))
+
+
 def _softened(queries: jax.Array, scale: float) -> jax.Array:
     """At Kimi's scale, random logits are so large that rounding keys to bfloat16 alone would move a row by over 2%."""
     return queries * (0.5 / scale / queries.shape[-1] ** 0.5)
@@ -216,6 +239,12 @@ def written_error(got: np.ndarray, want: np.ndarray, kv: DTypeLike) -> float:
     errors = np.linalg.norm((got - want)[is_written], axis=-1) / np.linalg.norm(want[is_written], axis=-1)
     # Now and then a last bit changes a row's FP8 scale, and so all its codes. That moves it by up to 6%.
     return float(np.max([errors.mean(), errors.max() / (3 if kv == jnp.float8_e4m3fn else 1)]))
+
+
+def delta_error(got: Any, want: Any, rows: int | None = None) -> float:
+    """The worse of the results' and of the states', head by head. A state that should be zeros must be."""
+    difference, size = (np.linalg.norm(each, axis=(-2, -1)) for each in (got[1] - want[1], want[1]))
+    return float(np.max([row_error(got[0], want[0], rows), np.max(difference / (size + 1e-20))]))
 
 
 def choice_error(got: np.ndarray, want: np.ndarray, batch: Batch, heads: IndexHeads) -> float:

@@ -27,7 +27,7 @@ Index = tuple[jax.Array, jax.Array]  # slots, and rows of their logs
 class States(NamedTuple):
     """[layers, states, heads, ...] each. A state is a request's working one, or a snapshot."""
 
-    matrices: jax.Array  # [keys, values] in float32
+    matrices: jax.Array  # [values, keys] in float32
     history: jax.Array  # [taps - 1, 3, dim]: the last inputs of the convolutions of queries, keys and values
 
 

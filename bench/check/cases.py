@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...kernels.delta_rule import WIDTH, DeltaHeads
 from ...kernels.grouped_matmul.activation import SWIGLU, Activation
 from ...kernels.latent_attention import LatentHeads
 from ...kernels.paged_attention import Heads
@@ -15,6 +16,7 @@ from ..plan.known import FP8, GLM_4_7, GLM_5_2, INT4, KIMI
 from ..prefill import kimi_heads
 from .attention import KvDtype, LatentAttention, PagedAttention, Paging, SparseAttention, TokenSelection
 from .cache_write import WriteCase
+from .delta_rule import DeltaCase
 from .engine import EngineCase
 from .kernel import KernelCase, Size
 from .matmul import ByHead, Matmul
@@ -28,6 +30,7 @@ GATES = {"k3": Activation(bounds=(4, 25)), "flash": Activation(limit=10)}
 EXPERT_FIELDS = "hidden_size", "moe_intermediate_size", "n_routed_experts", "num_experts_per_tok"
 EXPERTS = {"k3": (3584, 3072, 896, 16), "flash": (4096, 2048, 288, 8)}  # K3's read a latent, not the hidden state
 EXPERTS |= {model: tuple(config[field] for field in EXPERT_FIELDS) for model, config in MODELS.items()}
+DELTA_HEADS = {"kimi-linear": 32, "flash": 64, "k3": 96}
 KV_DTYPES: tuple[KvDtype, ...] = ("bf16", "fp8")
 # Past 2^32 elements, an unsigned index wraps round too.
 DECODE, PREFILL, SMALL = Size(2**32, calls=64, repeats=3), Size(2**32, calls=4, repeats=2), Size(1, calls=1, repeats=1)
@@ -109,6 +112,13 @@ def write(model: str, kv_dtype: KvDtype, tokens: int) -> WriteCase:
     return WriteCase(f"write {model} {kv_dtype} {tokens} tokens", heads, kv_dtype, tokens, DECODE)
 
 
+def delta(model: str, tp: int, runs: int, length: int) -> DeltaCase:
+    """Runs of a few rows are decoding streams."""
+    heads, is_decode = DeltaHeads(DELTA_HEADS[model] // tp, WIDTH), length < MOST_STREAMS
+    name = f"delta {model} tp={tp} {'decode' if is_decode else 'prefill'} {runs}x{length}"
+    return DeltaCase(name, heads, runs, length, DECODE if is_decode else PREFILL)
+
+
 def routing(model: str, tokens: int, ep: int) -> list[KernelCase]:
     config, layers = MODELS[model], DECODE.calls
     router = Router(config["n_routed_experts"], config["num_experts_per_tok"], config["routed_scaling_factor"])
@@ -150,6 +160,7 @@ def real_cases() -> list[Case]:
         expanded("fp8", CHUNK, tp=GPUS),
         write("kimi", "fp8", 64),
         *routing("kimi", 64, ep=8),
+        delta("k3", 16, 1, CHUNK),
         engine("kimi", "tp", "fp8"),
         drafting("glm-5.2", "mtp", layers=1),
         drafting("kimi", "eagle3", layers=1),
@@ -160,6 +171,10 @@ def real_cases() -> list[Case]:
         experts("glm-5.2", "gate+up", "int4", 64, "tp=8", tuned=True),
         experts("glm-5.2", "gate+up", "fp8", 64, "tp=8", tuned=True),
         *(attention(kind, "bf16", 64, tuned=True) for kind in kinds[2:]),
+        delta("k3", 16, 64, 2),
+        delta("k3", 16, 1, 2),
+        delta("flash", GPUS, 32, 8),
+        delta("kimi-linear", 1, 2, CHUNK),
         write("glm-5.2", "fp8", 64),
         write("kimi", "bf16", CHUNK),
         *routing("glm-5.2", 8192, ep=1),
@@ -220,6 +235,7 @@ def small_cases() -> list[Case]:
         ),
         KernelCase("expanded fp8", PrefillAttention("fp8", 1, 256, 260, kimi_heads(64)), SMALL),
         WriteCase("write fp8", latent, "fp8", 3, SMALL),
+        DeltaCase("delta", DeltaHeads(1, WIDTH), 1, 3, SMALL),
         kimi,
         replace(kimi, name="drafts glm-5.2 mtp", config=glm, speculate="mtp"),
     ]

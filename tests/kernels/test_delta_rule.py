@@ -1,6 +1,8 @@
 """Every implementation of the delta rule, against NumPy in float64."""
 
+import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 
 from ascua.kernels import check, samples
 from ascua.kernels.delta_rule import WIDTH, DeltaHeads, chunked, hopper, portable
+from ascua.kernels.paged_attention import Heads
 from support.backends import NAMES, backend
 
 EVERY = [*NAMES, "chunked"]
@@ -79,56 +82,64 @@ def compare(name, runs, padded, inputs, states):
     np.testing.assert_array_equal(after, states)
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", EVERY)
+def grid(cases, default=(), slow=()):
+    """The interpreter takes seconds for each case, so the Hopper kernels get only some in CI."""
+    for name, case in itertools.product(EVERY, cases):
+        mark = pytest.mark.slow if case in slow else pytest.mark.exhaustive
+        yield pytest.param(name, case, marks=[mark] * (name == "hopper" and case not in default), id=f"{name}-{case}")
+
+
+@pytest.mark.parametrize(("name", "step"), list(grid(STEPS, ["mixed"], ["decode"])))
 def test_states_are_carried_and_stored_at_their_stops_and_nothing_else_changes(name, step):
     compare(name, STEPS[step], *sample(name, STEPS[step]))
 
 
-@pytest.mark.parametrize(
-    ("decay", "parallel"), [*((decay, False) for decay in samples.DECAYS), ("none", True), ("slow", True)]
-)
-@pytest.mark.parametrize("name", EVERY)
-def test_decays_from_none_to_thousands_and_nearly_parallel_keys(name, decay, parallel):
-    compare(name, PROMPT, *sample(name, PROMPT, decay=decay, parallel=parallel))
+KINDS = [*((decay, False) for decay in samples.DECAYS), ("none", True), ("slow", True)]
 
 
+@pytest.mark.parametrize(("name", "kind"), list(grid(KINDS, slow=[("slow", True)])))
+def test_decays_from_none_to_thousands_and_nearly_parallel_keys(name, kind):
+    compare(name, PROMPT, *sample(name, PROMPT, decay=kind[0], parallel=kind[1]))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [1e-3, 1e3])
 def test_float16_has_room_for_small_and_large_values_on_hopper(size):
     padded, inputs, states = sample("hopper", PROMPT, decay="slow")
     compare("hopper", PROMPT, padded, inputs._replace(values=inputs.values * size), states * size)
 
 
-@pytest.mark.parametrize("name", EVERY)
-def test_nan_in_one_run_stays_there(name):
-    runs = [(1, 0, (0, 1), (-1, 0)), (130, 1, (0, 130), (-1, 1)), (1, 2, (0, 1), (-1, 2))]
+@pytest.mark.parametrize(("name", "rows"), list(grid([3, 130])))
+def test_nan_in_one_run_stays_there(name, rows):
+    runs = [(1, 0, (0, 1), (-1, 0)), (rows, 1, (0, rows), (-1, 1)), (1, 2, (0, 1), (-1, 2))]
     padded, inputs, states = sample(name, runs)
-    inputs = jax.tree.map(lambda each: each.at[jnp.array([0, 131])].set(jnp.nan), inputs)
+    inputs = jax.tree.map(lambda each: each.at[jnp.array([0, rows + 1])].set(jnp.nan), inputs)
     out, after = jitted(name, ROWS, HEAD)(padded, inputs, states)
-    assert np.isfinite(out[1:131]).all() and np.isfinite(after[1, :3]).all(axis=(1, 2, 3)).tolist() == [0, 1, 0]
+    assert np.isfinite(out[1 : rows + 1]).all() and np.isfinite(after[1, :3]).all(axis=(1, 2, 3)).tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize(
     ("name", "width"),
-    [(name, 32) for name in NAMES if name != "hopper"] + [pytest.param("hopper", WIDTH, marks=pytest.mark.slow)],
+    [("cpu", 32), *(pytest.param(name, WIDTH, marks=pytest.mark.slow) for name in ("reference", "hopper"))],
 )
 def test_several_narrow_heads_in_padded_states(name, width):
     runs = [(2, 0, (1, 2), (0, 1)), (70, 2, (3, 70), (3, 2))]
     compare(name, runs, *sample(name, runs, DeltaHeads(2, 20), width, rows=75))
 
 
+@pytest.mark.slow
 def test_hopper_leaves_other_widths_to_the_portable_path():
     compare("hopper", STEPS["decode"], *sample("portable", STEPS["decode"], DeltaHeads(2, 8), 8, rows=8))
 
 
 def test_portable_runs_take_several_turns(monkeypatch):
-    monkeypatch.setattr(portable, "TURN_STATES", 2)
-    monkeypatch.setattr(portable, "TURN_CHUNKS", 2)
+    monkeypatch.setattr(portable, "TURN_STATES", 4)
+    monkeypatch.setattr(portable, "TURN_CHUNKS", 4)
     runs = [*STEPS["mixed"], (16, -1, (5, 9), (3, -1)), (17, 1, (0, 0), NONE)]
-    compare("portable", runs, *sample("portable", runs, DeltaHeads(1, 8), 8))
+    compare("portable", runs, *sample("portable", runs, DeltaHeads(2, 8), 16))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(5))
 def test_on_hopper_the_longest_runs_get_chunks_that_cover_their_legs(seed):
     rng, room = np.random.default_rng(seed), 30
     lengths = rng.integers(0, 300, 12)
@@ -156,3 +167,28 @@ def test_on_hopper_the_longest_runs_get_chunks_that_cover_their_legs(seed):
 def test_the_cpu_kernel_refuses_runs_that_leave_its_arrays(run, reason):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=reason):
         jax.block_until_ready(jitted("cpu", ROWS, HEAD)(samples.runs_of([run], RUNS - 1), *sample("cpu", [])[1:]))
+
+
+FAULTS = {  # of the runs, the states that go in, and the layer
+    "none": lambda runs, states, layer: (runs, states, layer),
+    "a transposed state": lambda runs, states, layer: (runs, states.swapaxes(3, 4), layer),
+    "a late stop": lambda runs, states, layer: (runs._replace(stops=runs.stops[:, [1, 1]]), states, layer),
+    "the wrong layer": lambda runs, states, layer: (runs, states, layer - 1),
+}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(each, marks=pytest.mark.exhaustive if n > 1 else pytest.mark.slow) for n, each in enumerate(FAULTS)],
+)
+def test_start_up_finds_faults(fault):
+    def prepare(runs, rows, heads):
+        def advance(*arguments):
+            wrong, *last = FAULTS[fault](runs, *arguments[5:])
+            return backend("cpu").delta_rule(wrong, rows, heads)(*arguments[:5], *last)
+
+        return advance
+
+    needs = check.Needs(jnp.bfloat16, jnp.bfloat16, Heads(1, 1, 64, 1), frozenset(), delta=DeltaHeads(1, 32))
+    error = check.checks(needs)["delta_rule"](dataclasses.replace(backend("cpu"), delta_rule=prepare))
+    assert (error < check.TOLERANCE) == (fault == "none")

@@ -18,12 +18,13 @@ from ....checkpoints.stored import Checkpoint, drafter_identity, fingerprint, id
 from ....kernels.backend import Kernels
 from ....kernels.check import Needs
 from ....kernels.choose import choose_kernels, hopper_kernels, verified
+from ....kernels.delta_rule import DeltaHeads
 from ....kernels.grouped_matmul.activation import Activation
 from ....kernels.weights import Storage
 from ....model.config import Config
 from ....model.decoder import Decoder
 from ....model.layers.experts import router_of
-from ....model.step import attention_heads, expanded_heads, index_heads
+from ....model.step import attention_heads, delta_heads, expanded_heads, index_heads
 from ....sharding.devices import Devices
 from ...logs import progress_bar
 from ..hosts import Hosts
@@ -152,6 +153,5 @@ def needs_of(decoder: Decoder, config: Config | None = None) -> Needs:
     config, layout = config or decoder.config, decoder.layout
     heads, router = attention_heads(config, layout), config.routing and router_of(config.routing)
     expanded, gate = expanded_heads(config, layout), Activation(config.gate_limit, config.gate_bounds)
-    return Needs(
-        decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(config), router, expanded=expanded, gate=gate
-    )
+    delta = config.delta and DeltaHeads(delta_heads(config.delta, layout).share, config.delta.dim)
+    return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(config), router, expanded, gate, delta)
