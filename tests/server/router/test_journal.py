@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from ascua.server.api.intake import SMALL_BYTES
 from ascua.server.http import auth, respond
 from ascua.server.http.journal import CLOSE, ENDED, HEADER, OPEN, RUNNING, Ticket
 from ascua.server.router import journal, pool, relay
@@ -158,6 +159,15 @@ def test_a_journal_is_for_streams_and_does_not_count_against_the_bodys_limit(pai
     assert with_ticket(other, entries).status_code == 200
     assert with_ticket(other, entries, HI | {"seed": 1}).status_code == 413
     assert "Only a stream" in with_ticket(other, entries, HI | {"stream": False}).text
+
+
+def test_a_long_reply_moves(pair):
+    home, other = pair
+    begun = [*b"long" * (SMALL_BYTES // 8)]  # whose journal a helper process reads
+    home.engine.script, home.engine.step, other.engine.script = [*begun, None], len(begun), begun + SCRIPT
+    with front(home, other) as router:
+        assert around(router, lambda: crash(home)) == (bytes(begun).decode() + "abcdef", "[DONE]")
+    assert other.engine.requests[0].output == tuple(begun)
 
 
 def test_a_stream_whose_journal_is_too_long_stays_where_it_is(pair, monkeypatch):
