@@ -24,7 +24,7 @@ from .hopper_loader import Loader, Operands, allocate_stages
 from .hopper_plan import FP8_CONSUMERS, MOST_CONSUMERS, Tiles, choose_tiles
 from .hopper_results import Buffers, Results, allocate_results
 from .hopper_visits import ROW_ALIGNMENT, DenseVisits, Visits, list_visits, tile_rows
-from .hopper_weights import WEIGHTS_PER_WORD
+from .hopper_weights import BYTE_SCALES, WEIGHTS_PER_WORD
 from .hopper_work import Form, Work
 
 LOADER_REGISTERS = 32  # for each thread. Five warpgroups start with 96, and three with 168.
@@ -45,8 +45,8 @@ def grouped_matmul(
 ) -> jax.Array:
     """Takes weights from `hopper_weights.arrange`. `tiles` overrides the choice made for a GPU with `sms` SMs."""
     by_head, (count, n) = rows.ndim == 3, weights.values.shape[1:3]
-    # A copy starts at a multiple of 16 bytes, and MXFP4's scales have one for each output.
-    is_misaligned = gated and weights.format == "mxfp4" and n % 32
+    # A copy starts at a multiple of 16 bytes, and these scales take one for each output.
+    is_misaligned = gated and weights.format in BYTE_SCALES and n % 32
     if is_misaligned or (by_head and (gated or rows.shape[2] % WGMMA_ROWS or n % WGMMA_ROWS)):
         multiply = functools.partial(grouped_matmul, interpret=interpret, sms=sms)
         return unfused.grouped_matmul(multiply, rows, weights, layer, groups, out_dtype, gated=gated)

@@ -11,11 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
-from ..weights import Format
+from ..weights import COLUMNS_PER_SCALE, Format
 from .hopper_fp8 import block_product
 from .hopper_loader import Operands
 from .hopper_results import Results
-from .hopper_weights import LAYOUT, LEFT_OVER, SCALE_SPANS, WEIGHTS_PER_WORD, dequantise
+from .hopper_weights import LAYOUT, LEFT_OVER, RUN, WEIGHTS_PER_WORD, dequantise
 from .hopper_work import Item, Work
 
 WIDE_ROWS = 128  # with so many, the sums leave few registers
@@ -88,14 +88,15 @@ class Consumer:
     def multiply_quantised(self, sums: Ref, rows: Ref, values: Ref, scales: Ref) -> None:
         """Dequantises 64 columns while the tensor cores multiply the 64 before them."""
         words, depth = plgpu.load(values, layout=plgpu.Layout.WGMMA), self.work.tiles.depth
-        per_word, per_scale = WEIGHTS_PER_WORD[self.format], SCALE_SPANS[self.format]
+        per_word, per_scale = WEIGHTS_PER_WORD[self.format], COLUMNS_PER_SCALE[self.format]
         width = min(depth, 64)
-        span = min(width, per_scale)
+        span = min(width, max(per_scale, RUN * per_word))
         for first in range(0, depth, width):
             pieces = []
             for column in range(first, first + width, span):
                 packed = words[:, column // per_word : (column + span) // per_word]
-                pieces.append(dequantise(packed, scales.at[column // per_scale], self.format, self.interpret))
+                own = [scales.at[start // per_scale] for start in range(column, column + span, per_scale)]
+                pieces.append(dequantise(packed, own, self.format, self.interpret))
             plgpu.wgmma(sums, jnp.concatenate(pieces, axis=1), rows.at[:, first : first + width].transpose((1, 0)))
             # Beside the sums of 128 rows there are registers for only one set of weights.
             plgpu.wgmma_wait(1 if sums.shape[1] < WIDE_ROWS else 0)

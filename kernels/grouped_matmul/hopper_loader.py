@@ -11,11 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..mosaic import PLACES, Interpret, Ref, Ring
-from ..weights import Format, Weights
+from ..weights import COLUMNS_PER_SCALE, Format, Weights
 from . import hopper_gather
 from .hopper_gather import GATHERED_ROWS
 from .hopper_plan import Tiles
-from .hopper_weights import SCALE_SPANS, WEIGHTS_PER_WORD, scale_rows
+from .hopper_weights import WEIGHTS_PER_WORD, scale_rows
 from .hopper_work import Form, Item, Work
 
 
@@ -31,9 +31,7 @@ class Operands(NamedTuple):
 def allocate_stages(form: Form, tiles: Tiles, weights: Weights) -> tuple[Operands, Ring]:
     words = tiles.depth // WEIGHTS_PER_WORD[weights.format]
     row_type = jnp.float8_e4m3fn if tiles.has_fp8_rows else jnp.bfloat16
-    # A copy lands at a multiple of 128 bytes, which one row of MXFP4's scales may not fill.
-    rows = max(scale_rows(tiles.depth, weights.format), 2 if weights.format == "mxfp4" else 1)
-    scales = tiles.stages, form.halves, rows, tiles.outputs // form.halves
+    scales = tiles.stages, form.halves, scale_rows(tiles.depth, weights.format), tiles.outputs // form.halves
     stages = Operands(
         mosaic.operand_buffer((tiles.stages, tiles.rows, tiles.depth), row_type),
         plgpu.SMEM((tiles.stages, tiles.rows), jnp.float32) if tiles.has_fp8_rows else None,
@@ -101,13 +99,13 @@ class Loader:
 
     def weight_copies(self, item: Item, group: Any, tile: jax.Array, stage: jax.Array) -> list[tuple[Ref, Ref]]:
         inputs, stages, form, count = self.inputs, self.stages, self.work.form, self.work.columns
-        words, depth, copies = stages.values.shape[2], self.work.tiles.depth, []
+        words, copies = stages.values.shape[2], []
         for half in range(form.halves):
             outputs = pl.ds(half * form.width + item.column, count)
             values = inputs.values.at[self.layer, group, outputs, pl.ds(tile * words, words)]
             copies.append((values, stages.values.at[stage, pl.ds(half * count, count)]))
             if inputs.scales is not None and stages.scales is not None:
-                first, rows = lax.div(tile * depth, SCALE_SPANS[self.format]), scale_rows(depth, self.format)
-                scales = inputs.scales.at[self.layer, group, pl.ds(first, rows), outputs]
-                copies.append((scales, stages.scales.at[stage, half, :rows]))
+                first = lax.div(tile * self.work.tiles.depth, COLUMNS_PER_SCALE[self.format])
+                scales = inputs.scales.at[self.layer, group, pl.ds(first, stages.scales.shape[2]), outputs]
+                copies.append((scales, stages.scales.at[stage, half]))
         return copies

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from ..mosaic import SHARED_BYTES, WGMMA_ROWS
 from ..weights import FP8_BLOCK, Weights
 from .hopper_visits import ROW_TILES, most_visits, tile_rows
-from .hopper_weights import WEIGHTS_PER_WORD, scale_rows
+from .hopper_weights import BYTE_SCALES, WEIGHTS_PER_WORD, scale_rows
 
 FEW_ROWS = 16  # with 8, a group that straddles a multiple of 8 would not fit
 MOST_CONSUMERS, FP8_CONSUMERS = 4, 2  # with FP8 rows each holds two sets of sums
@@ -98,7 +98,8 @@ class _Costs:
 
     def stage_bytes(self, rows: int, outputs: int, depth: int) -> int:
         format = self.weights.format
-        return 2 * (outputs * (depth // WEIGHTS_PER_WORD[format] + scale_rows(depth, format)) + rows * depth)
+        scale_bytes = scale_rows(depth, format) * (1 if format in BYTE_SCALES else 2)
+        return outputs * (2 * depth // WEIGHTS_PER_WORD[format] + scale_bytes) + 2 * rows * depth
 
     def tiles(self, rows: int, outputs: int, splits: int, visits: int) -> Tiles:
         # A stage takes a 128-byte line from each row of the matrix, or half of one if that would leave too few stages.

@@ -7,7 +7,7 @@ format  values                                                  scales
 fp8     [L, G, N, K/2] uint16, 2 fields of e4m3 bits            [L, G, ceil(K/128), N] bfloat16, times FP8_GAIN
 int4    [L, G, N, K/4] uint16, 4 fields of the integer plus 8   [L, G, K/32, N] bfloat16
 mxfp4   [L, G, N, K/4] uint16, 4 fields at E2M1_PLACES          [L, G, K/32, N] uint8, e8m0, times 2^MXFP4_SHIFT
-nvfp4   [L, G, N, K/4] uint16, 4 fields at E2M1_PLACES          [L, G, K/32, N] uint16, 2 fields, times 2^NVFP4_SHIFT
+nvfp4   [L, G, N, K/4] uint16, 4 fields at E2M1_PLACES          [L, G, K/16, N] uint8, e5m3, times 2^NVFP4_SHIFT
 
 All still split along N anywhere, and along K wherever their scales do. NVFP4's gains are padded along N.
 """
@@ -21,11 +21,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import fp8, mosaic
 from ..mosaic import BYTE_GAIN, FP8_GAIN, FP8_MAGNITUDE, FP8_SIGN, Interpret, Ref
-from ..weights import FOUR_BITS, FP8_BLOCK, NVFP4_GROUP, Format, Weights
+from ..weights import COLUMNS_PER_SCALE, FOUR_BITS, NVFP4_GROUP, Format, Weights
 
 RUN = 8  # words
 WEIGHTS_PER_WORD = {"plain": 1, "fp8": 2} | dict.fromkeys(FOUR_BITS, 4)
-SCALE_SPANS = {"fp8": FP8_BLOCK} | dict.fromkeys(FOUR_BITS, 32)  # the columns of an element of the arranged scales
+BYTE_SCALES = "mxfp4", "nvfp4"
 MOST_OUTPUTS = 256  # of an item, whose gains are read even past N
 
 # An e2m1 number with its sign and its other three bits in these places is a bfloat16 that is 2^126 times too small.
@@ -74,17 +74,18 @@ def _arrange_nvfp4(codes: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.
     """An arranged scale is positive, so one that is not changes its codes instead."""
     by_column = scales.mT.repeat(NVFP4_GROUP, axis=-1)
     codes = jnp.where(by_column == 0, 0, jnp.where(by_column < 0, codes ^ 8, codes))
-    octets = lax.bitcast_convert_type((scales * 2.0**NVFP4_SHIFT).astype(jnp.bfloat16), jnp.uint16) >> 4 & 255
-    return codes, octets[:, :, ::2] | octets[:, :, 1::2] << 8
+    bits = lax.bitcast_convert_type((scales * 2.0**NVFP4_SHIFT).astype(jnp.bfloat16), jnp.uint16)
+    return codes, (bits >> 4).astype(jnp.uint8)
 
 
 def scale_rows(columns: int, format: Format) -> int:
-    return 0 if format == "plain" else -(-columns // SCALE_SPANS[format])
+    """Of a stage. A copy is a multiple of 128 bytes, which one row of single bytes may not fill."""
+    return 0 if format == "plain" else max(-(-columns // COLUMNS_PER_SCALE[format]), 1 + (format in BYTE_SCALES))
 
 
-def dequantise(words: jax.Array, scales: Ref, format: Format, interpret: Interpret) -> jax.Array:
-    """[64, some runs] of words that share their [64] scales, as bfloat16 weights that lack their LEFT_OVER."""
-    scale = plgpu.load(scales, layout=LAYOUT.reduce(1), optimized=False)
+def dequantise(words: jax.Array, scales: list[Ref], format: Format, interpret: Interpret) -> jax.Array:
+    """[64, some runs] of words as bfloat16 weights that lack their LEFT_OVER. Only NVFP4 has two [64] scales."""
+    scale, *others = (plgpu.load(each, layout=LAYOUT.reduce(1), optimized=False) for each in scales)
 
     def shifted(bits: int) -> jax.Array:
         return mosaic.shift_pairs(words, bits, LAYOUT, interpret)
@@ -107,9 +108,7 @@ def dequantise(words: jax.Array, scales: Ref, format: Format, interpret: Interpr
     elif format == "mxfp4":
         fields = _scale_e2m1(shifted, [by_row(scale.astype(jnp.uint16) << 7)] * 4, interpret)
     else:
-        low, high = (
-            mosaic.shift_pairs(by_row(scale), bits, LAYOUT, interpret) & 0xFF0 | NVFP4_START for bits in (4, -4)
-        )
+        low, high = (by_row((each.astype(jnp.uint16) << 4) + NVFP4_START) for each in (scale, *others))
         fields = _scale_e2m1(shifted, [low, low, high, high], interpret)
     runs = [field[:, first : first + RUN] for first in range(0, words.shape[1], RUN) for field in fields]
     return jnp.concatenate(runs, axis=1)

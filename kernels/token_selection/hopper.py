@@ -25,7 +25,7 @@ from . import IndexHeads, Select, unpooling
 from .hopper_best import MOST_TOP, NEW_SEGMENTS, WARPS, Selector, Tokens, load, segment_shape
 from .hopper_merge import merge
 from .hopper_schedule import HEIGHTS, TILE_ROWS, Schedule, Tiles, height_index, make_schedule, piece_slot
-from .hopper_scores import DIM, HEADS, Buffers, Scorer
+from .hopper_scores import DIM, HEADS, Buffers, Scorer, with_flat_scales
 
 BLOCKS_PER_SM = 2  # one has the tensor cores while the other sums or chooses
 POOLS = 1, 4
@@ -51,6 +51,7 @@ def token_selection(batch: Batch, heads: IndexHeads, *, interpret: Interpret = N
 
     def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> jax.Array:
         _check(queries, pages)
+        pages = with_flat_scales(pages)
         chosen, pieces, _ = mosaic.launch(
             lambda *refs: _Block(heads, interpret, *refs).run(),
             "token_selection_bf16" if pages.scales is None else "token_selection_fp8",

@@ -3,7 +3,6 @@
 Keys are the rows of the product, so that FP8 is decoded in registers and a query's heads lie side by side.
 """
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,12 +26,20 @@ MATRIX = plgpu.Layout.WGMMA
 PER_KEY, PER_HEAD = MATRIX.reduce(1), MATRIX.reduce(0)
 
 
+def with_flat_scales(pages: Pages) -> Pages:
+    """Scales as [layers, places]. A copy takes at least 128 bytes, which may be more than a page has."""
+    if pages.scales is None:
+        return pages
+    scales = lax.collapse(pages.scales, 1)
+    return Pages(pages.values, jnp.pad(scales, ((0, 0), (0, max(PAGE_SIZE - scales.shape[1], 0)))))
+
+
 class Buffers(NamedTuple):
     queries: Ref  # [TILE_ROWS * HEADS, DIM]
     weights: Ref  # [TILE_ROWS * HEADS]
     tile_landed: Ref
     keys: Ref  # [stages, PAGE_SIZE, DIM]; a page of the context takes stage page % stages
-    scales: Ref | None  # [stages, parts * PAGE_SIZE]: a copy lands at a multiple of 128 bytes, so parts have gaps
+    scales: Ref | None  # [stages, parts * PAGE_SIZE]: each part's own, and then some that follow them
     landed: Ref  # a barrier for each stage
 
     @classmethod
@@ -53,7 +60,7 @@ class Scorer:
     """After `start`, `score` must take each page up to `end_page` in turn."""
 
     buffers: Buffers
-    pool: Any  # Pages of references
+    pool: Any  # Pages of references, from `with_flat_scales`
     layer: jax.Array
     table: Ref  # [most pages]
     end_page: jax.Array
@@ -81,11 +88,13 @@ class Scorer:
 
     def fetch(self, parts: list[jax.Array], stage: jax.Array) -> None:
         buffers, rows = self.buffers, self.pool.page_rows
-        arrays = (self.pool.values, buffers.keys, rows), (self.pool.scales, buffers.scales, PAGE_SIZE)
-        for (index, part), (source, target, stride) in itertools.product(enumerate(parts), arrays):
-            if source is not None:
-                within = target.at[stage, pl.ds(index * stride, rows)]
-                plgpu.copy_gmem_to_smem(source.at[self.layer, part], within, buffers.landed.at[stage])
+        for index, part in enumerate(parts):
+            copies = [(self.pool.values.at[self.layer, part], buffers.keys.at[stage, pl.ds(index * rows, rows)])]
+            if buffers.scales is not None:
+                scales = self.pool.scales.at[self.layer, mosaic.aligned(part * rows, PAGE_SIZE, rows)]
+                copies.append((scales, buffers.scales.at[stage, pl.ds(index * PAGE_SIZE, PAGE_SIZE)]))
+            for source, target in copies:
+                plgpu.copy_gmem_to_smem(source, target, buffers.landed.at[stage])
 
     def join(self, parts: list[jax.Array]) -> jax.Array:
         """Of a [PAGE_SIZE] array for each part, the entries of that part's own keys."""
