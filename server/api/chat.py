@@ -37,7 +37,7 @@ def read_conversation(fields: Json) -> Conversation:
     messages, tools = fields.get("messages"), fields.get("tools") or []
     if isinstance(messages, list) and isinstance(tools, list):
         tools = [_function(tool) for tool in [*tools, *(each for message in messages for each in _tools_in(message))]]
-        messages = [_message(message) for message in messages if not _tools_in(message) or message.get("content")]
+        messages = [_message(message) for message in messages]
     own = {"messages": messages, "tools": tools, "tool_choice": _choice(fields.get("tool_choice"))}
     conversation = parse_fields(fields | own, Conversation)
     conversation.choice  # noqa: B018 (it checks the tools)

@@ -122,5 +122,5 @@ MESSAGES = COMMON | _fields(
     compaction=ALWAYS,
     thread=ALWAYS,
 )
-TOKENIZE = _TEMPLATE | _fields("model prompt return_token_strs", "response_format media_io_kwargs mm_processor_kwargs")
+TOKENIZE = _TEMPLATE | _fields("model prompt return_token_strs response_format", "media_io_kwargs mm_processor_kwargs")
 DETOKENIZE = _fields("model tokens")

@@ -24,7 +24,7 @@ class Vocabulary:
 
         class Words(SimpleNamespace):
             def __call__(self, text: Any) -> list[int]:
-                return tokenizer.encode(str.__str__(text), plain=True)  # bytes raise, which has llguidance send text
+                return tokenizer.encode_text(str.__str__(text))  # bytes raise, which has llguidance send text
 
         tokens = [tokenizer.spelling(token) for token in range(size)]
         words = Words(tokens=tokens, special_token_ids=specials, eos_token_id=ends[0], bos_token_id=None)

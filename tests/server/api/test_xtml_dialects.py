@@ -113,3 +113,12 @@ def test_a_last_message_of_the_assistants_is_continued(server):
     messages = [*HI, {"role": "assistant", "content": "It is"}]
     assert server.anthropic.messages.create(model="tiny", max_tokens=99, messages=messages).content[0].text == " blue."
     assert server.prompt().endswith('role="assistant"<|sep|><|open|>response<|sep|>It is')
+
+
+def test_tools_that_come_midway_leave_the_earlier_prompt_as_it_was(server, turns):
+    messages = [*HI, {"role": "system", "tools": [tool("late")]}]
+    fields = {"messages": messages, "tools": [LS], "response_format": {"type": "json_object"}}
+    server.play(reply("", ("late", {}), thought=""))
+    assert outcome(server.openai, False, **fields)[2] == [("late", "{}")]
+    assert server.prompt().startswith(turns[0].rpartition(STOP)[0]) and "## New Tools" in server.prompt()
+    assert server.post("/tokenize", json=fields).json()["tokens"] == list(server.engine.requests[-1].prompt)

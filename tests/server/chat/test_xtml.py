@@ -381,6 +381,13 @@ def test_a_thought_is_closed_at_its_budget_by_a_whole_tag(model, tools):
     assert not model.allows(reply("", thought="abcd")) and not model.allows(f"abc{CLOSE}more")
 
 
+def test_a_grammar_forces_text_that_spells_a_marker_as_text(model):
+    matcher, last = model.ask(thinking=False, guided_choice=[f"a{CLOSE}b"]).compile(), []
+    for token in f"a{CLOSE}b".encode():
+        assert int.from_bytes(matcher.masks_after(last, []), "little") == 1 << token
+        last = [token]
+
+
 @needs_data
 def test_kimis_own_tokens_pass_the_grammar(real):
     written = reply("好的。", ("fly", {"to": "CDG", "seats": 12}), thought="Let me see.")
