@@ -110,7 +110,8 @@ def _compile(devices: Devices, matrix: _Matrix | None, groups: int, shapes: Any,
 
 def _convert(parts: list[Weights], gains: list[jax.Array | None], skip: jax.Array, matrix: _Matrix) -> Weights:
     if matrix.to_groups:
-        piece = Weights(matrix.to_groups(parts[0].dequantise(0, 0))[None].astype(matrix.storage), None, "plain")
+        whole = jnp.concatenate([part.dequantise(0, 0) for part in parts])
+        piece = Weights(matrix.to_groups(whole)[None].astype(matrix.storage), None, "plain")
     else:
         converted = (requantise(part, matrix.storage, gain) for part, gain in zip(parts, gains, strict=True))
         piece = jax.tree.map_with_path(_join, *converted)

@@ -41,7 +41,7 @@ class StateSpec(NamedTuple):
     def logs(self, slots: int, tentative: int) -> jax.Array:
         """A row has the inputs of the three convolutions, of the decay and of beta."""
         heads, dim = self.heads.share, self.shape.dim
-        return jnp.zeros((self.layers, slots, tentative, 3 * heads * dim + dim + heads), self.dtype)
+        return jnp.zeros((self.layers, slots, tentative, heads * (4 * dim + 1)), self.dtype)
 
 
 class RingSpec(NamedTuple):

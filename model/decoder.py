@@ -97,7 +97,7 @@ class Decoder(nnx.Module):
         for start, end in itertools.pairwise(sorted({0, *taps, len(order)})):
             done = [jnp.int32(order[:start].count(stack)) for stack in range(len(self.stacks))]
             carry = self._run(order[start:end], done, step, 0, carry)
-            inputs[end] = self.residual.tap(carry.stream)
+            inputs[end] = self.residual.tap(carry.stream, end)
         hidden = self.norm(self.residual.finish(carry.stream), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
         return Passed(hidden, carry.memory.pool._replace(draft=pool.draft), carry.load, states)
@@ -160,7 +160,8 @@ class Decoder(nnx.Module):
             kinds = [(count, stack.kind) for count, stack in zip(done, self.stacks, strict=True)]
             indexers = sum(count for count, kind in kinds if kind.has_indexer)
             paged = sum(count for count, kind in kinds if not kind.is_recurrent)
-            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers, paged)))
+            recurrent = sum(count for count, kind in kinds if kind.is_recurrent)
+            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers, paged, recurrent)))
             return self.stacks[order[0]](carry, at, step)
         for body, times in find_repeats(order):
             carry = jax.lax.fori_loop(0, times, functools.partial(self._run, body, done, step), carry)

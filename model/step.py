@@ -20,6 +20,7 @@ from ..kernels.token_selection import IndexHeads
 from ..sharding.layout import Layout, Shard
 from .config import Config, Delta, GroupedQuery, Rope
 from .context import ContextGroup
+from .exchange import Exchange
 from .pooling import Pooling
 from .recurrence import Recurrence, States, plan_recurrence
 
@@ -59,11 +60,12 @@ class Position(NamedTuple):
     stack: jax.Array  # those that share its modules
     model: jax.Array
     indexers: jax.Array
-    paged: jax.Array  # those that are not recurrent
+    paged: jax.Array
+    recurrent: jax.Array
 
     @staticmethod
     def first() -> "Position":
-        return Position(*[jnp.int32(0)] * 4)
+        return Position(*[jnp.int32(0)] * 5)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class ForwardBatch:
     rotate: Rotation | None
     recurrence: Recurrence | None
     pooling: Pooling | None
+    exchange: Exchange | None
 
 
 def begin_step(
@@ -131,6 +134,7 @@ def begin_step(
         rotate=config.rope and _rotation(config.rope, positions),
         recurrence=recurrence,
         pooling=pooling,
+        exchange=config.routing and Exchange.of(config.routing, layout, batch.tokens, batch.query_starts[-1:]),
     )
 
 

@@ -9,6 +9,7 @@ import jax
 @dataclass(frozen=True)
 class Mixer:
     streams: int
+    values: int  # in all of a token's streams
     rounds: int  # of Sinkhorn's normalisation
     eps: float  # added to weights, and to the sums that divide them
     norm_eps: float
@@ -22,7 +23,7 @@ class StreamWeights(Protocol):
     def __call__(
         self,
         products: jax.Array,
-        mean_squares: jax.Array,
+        squares: jax.Array,
         scales: jax.Array,
         bases: jax.Array,
         layer: jax.Array,
@@ -31,7 +32,7 @@ class StreamWeights(Protocol):
         """[tokens, 2 + streams, streams], in float32 like the arguments.
 
         Row 0 is what the sublayer reads of each stream, row 1 what each gets of its output, and row 2 + i what each
-        gets of stream i. `products` [tokens, width or more] are projections of the streams before their RMS norm, which
-        `mean_squares` [tokens] stands for. `scales` [layers, 3] and `bases` [layers, width] make logits of them.
+        gets of stream i. `products` [tokens, width or more] are projections of the streams, and are RMS-normed by the
+        sums of the streams' `squares` [tokens]. `scales` [layers, 3] and `bases` [layers, width] make logits of them.
         """
         ...

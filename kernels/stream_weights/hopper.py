@@ -23,7 +23,7 @@ Matrix = Sequence[Sequence[jax.Array]]
 
 def stream_weights(
     products: jax.Array,
-    mean_squares: jax.Array,
+    squares: jax.Array,
     scales: jax.Array,
     bases: jax.Array,
     layer: jax.Array,
@@ -35,10 +35,10 @@ def stream_weights(
     tokens, count = len(products), mixer.streams
     blocks = min(tokens, sms * BLOCKS_PER_SM)
 
-    def run(products: Ref, mean_squares: Ref, scales: Ref, bases: Ref, layer: Ref, out: Ref) -> None:
+    def run(products: Ref, squares: Ref, scales: Ref, bases: Ref, layer: Ref, out: Ref) -> None:
         @pl.loop(mosaic.block_index(), tokens, step=blocks)
         def _(token: jax.Array) -> None:
-            own, gain = layer[0], lax.rsqrt(mean_squares[token] + mixer.norm_eps)
+            own, gain = layer[0], lax.rsqrt(squares[token] / mixer.values + mixer.norm_eps)
 
             def logits(row: int) -> list[jax.Array]:
                 scale, columns = gain * scales[own, min(row, 2)], range(row * count, (row + 1) * count)
@@ -52,7 +52,7 @@ def stream_weights(
 
     shape = jax.ShapeDtypeStruct((tokens, 2 + count, count), jnp.float32)
     kernel = mosaic.launch(run, "stream_weights", blocks, 1, interpret=interpret, out_type=shape)
-    return kernel(products, mean_squares, scales, bases, jnp.reshape(layer, 1))
+    return kernel(products, squares, scales, bases, jnp.reshape(layer, 1))
 
 
 def _sinkhorn(logits: Matrix, mixer: Mixer) -> Matrix:

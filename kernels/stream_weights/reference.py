@@ -8,10 +8,10 @@ from . import Mixer
 
 
 def stream_weights(
-    products: jax.Array, mean_squares: jax.Array, scales: jax.Array, bases: jax.Array, layer: jax.Array, mixer: Mixer
+    products: jax.Array, squares: jax.Array, scales: jax.Array, bases: jax.Array, layer: jax.Array, mixer: Mixer
 ) -> jax.Array:
     shape, eps = (2 + mixer.streams, mixer.streams), mixer.eps
-    normed = products[:, : mixer.width] * lax.rsqrt(mean_squares + mixer.norm_eps)[:, None]
+    normed = products[:, : mixer.width] * lax.rsqrt(squares / mixer.values + mixer.norm_eps)[:, None]
     by_row = scales[layer, jnp.minimum(jnp.arange(shape[0]), 2), None]
     reads, writes, mixes = jnp.split(normed.reshape(-1, *shape) * by_row + bases[layer].reshape(shape), [1, 2], axis=1)
 

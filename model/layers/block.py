@@ -11,7 +11,7 @@ from ..config import Config, GroupedQuery, LayerKind
 from ..step import ForwardBatch, Memory, Position
 from .attention import GroupedQueryAttention
 from .delta_attention import DeltaAttention
-from .experts import MLP, Experts, LatentExperts
+from .experts import MLP, Experts
 from .latent_attention import LatentAttention
 from .parameters import Norm, Stack
 from .residual import Stream, connect
@@ -51,7 +51,7 @@ class Layers(nnx.Module):
 
 def _mlp_of(stack: Stack, config: Config, kind: LayerKind) -> MLP | Experts:
     if config.routing and kind.has_experts:
-        return (LatentExperts if config.routing.latent else Experts)(stack, config, config.routing)
+        return Experts(stack, config, config.routing)
     width = stack.layout.spread("mlp_width", config.mlp_width)
     return MLP(stack, config, config.hidden, width, "dense" if config.routing else "experts")
 

@@ -1,11 +1,10 @@
 """The residual stream, of which only this file knows the shape.
 
-Each sublayer has a connection to it, and so has the decoder, at its output. Sums are in float32, or they would add up
-every layer's rounding.
+Each sublayer has a connection to it, and so has the decoder, at its output.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +18,13 @@ from ..config import Blocks, Config, Streams
 from ..step import ForwardBatch, Position
 from .parameters import Linear, Norm, Source, Stack, Table
 
-Stream = Any  # a tree of arrays
+Stream = jax.Array
 Write = Callable[[jax.Array], Stream]  # takes the sublayer's output
 Site = Literal["attention", "mlp", "output"]
 
 
 class Connection(nnx.Module):
-    """To one running sum, [T, hidden]."""
+    """To one running sum, [T, hidden]. It is in float32, or it would sum every layer's rounding."""
 
     def __init__(self, stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> None:
         self.config, self.site, self.dtype = config, site, dtype
@@ -37,13 +36,13 @@ class Connection(nnx.Module):
         """The sublayer's input, before its norm."""
         return stream, lambda out: stream + out
 
-    def tap(self, stream: Stream) -> jax.Array:
-        """[T, hidden]: what a draft head reads between two layers."""
+    def tap(self, stream: Stream, layers: int) -> jax.Array:
+        """[T, hidden]: what a draft head reads after so many layers."""
         return stream
 
     def finish(self, stream: Stream) -> jax.Array:
         """What the last norm reads."""
-        return self.tap(stream)
+        return self.tap(stream, len(self.config.layers))
 
 
 class HyperConnection(Connection):
@@ -53,9 +52,9 @@ class HyperConnection(Connection):
         super().__init__(stack, config, site, dtype)
         shape = config.residual
         assert isinstance(shape, Streams)
-        self.mixer = Mixer(shape.count, shape.rounds, shape.eps, config.norm_eps)
+        self.mixer = Mixer(shape.count, shape.count * config.hidden, shape.rounds, shape.eps, config.norm_eps)
         if name := {"attention": "hc_attn", "mlp": "hc_ffn"}.get(site):
-            width, inputs = self.mixer.width, shape.count * config.hidden
+            width, inputs = self.mixer.width, self.mixer.values
             source = Source(stack, ((f"{name}_fn", (Shard.of(width), Shard.of(inputs))),), "exact")
             self.projection = Linear(source, inputs, width + -width % 16, 1)
             self.scales, self.bases = Table(stack, {f"{name}_scale": (3,)}), Table(stack, {f"{name}_base": (width,)})
@@ -66,7 +65,9 @@ class HyperConnection(Connection):
     def read(self, stream: Stream, at: Position, step: ForwardBatch) -> tuple[jax.Array, Write]:
         flat, tables = stream.reshape(len(stream), -1), (each.values.get_value() for each in (self.scales, self.bases))
         products = self.projection(flat.astype(self.dtype), at.stack, step.count, step.kernels, jnp.float32)
-        weights = step.kernels.stream_weights(products, jnp.mean(flat * flat, axis=1), *tables, at.stack, self.mixer)
+        weights = step.kernels.stream_weights(
+            products, jnp.sum(stream * stream, axis=(1, 2)), *tables, at.stack, self.mixer
+        )
         streams = [stream[:, index] for index in range(self.mixer.streams)]
 
         def write(out: jax.Array) -> Stream:
@@ -74,15 +75,14 @@ class HyperConnection(Connection):
 
         return _add([weights[:, 0, index, None] * each for index, each in enumerate(streams)]), write
 
-    def tap(self, stream: Stream) -> jax.Array:
+    def tap(self, stream: Stream, layers: int) -> jax.Array:
         return stream.mean(axis=1)
 
 
 class BlockAttention(Connection):
-    """To the running sum of a block of layers, and a bank [entries, T, hidden] of earlier sums, over which it attends.
+    """To [1 + blocks, T, hidden]: the embedding, and the sum of each block of layers. A sublayer attends over them.
 
-    The bank's first entry is the embedding, and its last in use a copy of the running sum. So to begin a block is only
-    to count one entry more.
+    They have the activations' type, as Moonshot's do: each sublayer reads them all, and each sums only a few layers.
     """
 
     def __init__(self, stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> None:
@@ -94,29 +94,35 @@ class BlockAttention(Connection):
         self.query = Table(stack, {f"{name}_res_proj.weight": (1, config.hidden)})
 
     def start(self, embeddings: jax.Array) -> Stream:
-        return embeddings, jnp.zeros((self._last(len(self.config.layers)) + 1, *embeddings.shape), self.dtype)
+        blocks = -(-len(self.config.layers) // self.size)
+        return jnp.pad(embeddings.astype(self.dtype)[None], ((0, blocks), (0, 0), (0, 0)))
 
     def read(self, stream: Stream, at: Position, step: ForwardBatch) -> tuple[jax.Array, Write]:
-        mixed, bank = self._attend(stream, self._last(at.model + (self.site == "mlp")), at.stack)
-        kept = jnp.where(at.model % self.size > 0, stream[0], 0) if self.site == "attention" else stream[0]
-        return mixed, lambda out: (kept + out, bank)
+        """A block's first attention does not see its own sum, which is still empty."""
+        own, last = (lax.div(at.model + self.size - lag, self.size) for lag in (0, self.site == "attention"))
 
-    def tap(self, stream: Stream) -> jax.Array:
-        return stream[0]
+        def write(out: jax.Array) -> Stream:
+            total = lax.dynamic_index_in_dim(stream, own, keepdims=False, allow_negative_indices=False) + out
+            return lax.dynamic_update_index_in_dim(
+                stream, total.astype(self.dtype), own, 0, allow_negative_indices=False
+            )
+
+        return self._attend(stream, last, at.stack), write
+
+    def tap(self, stream: Stream, layers: int) -> jax.Array:
+        """The sum that the last layer added to."""
+        return stream[-(-layers // self.size)].astype(jnp.float32)
 
     def finish(self, stream: Stream) -> jax.Array:
-        return self._attend(stream, self._last(len(self.config.layers)), 0)[0]
+        return self._attend(stream, len(stream), 0)
 
-    def _last[N: (int, jax.Array)](self, layers: N) -> N:
-        """The running sum's entry, once so many layers have begun."""
-        return (layers + self.size - 1) // self.size
-
-    def _attend(self, stream: Stream, last: jax.Array | int, layer: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        bank = lax.dynamic_update_index_in_dim(stream[1], stream[0].astype(self.dtype), last, 0)
-        wide, query = bank.astype(jnp.float32), self.query[layer, 0] * self.norm.scale[layer]
-        scores = jnp.sum(wide * query, axis=-1) * lax.rsqrt(jnp.mean(wide * wide, axis=-1) + self.norm.eps)
-        weights = jax.nn.softmax(jnp.where(jnp.arange(len(bank))[:, None] <= last, scores, -jnp.inf), axis=0)
-        return _add([weight[:, None] * entry for weight, entry in zip(weights, wide, strict=True)]), bank
+    def _attend(self, stream: Stream, last: jax.Array | int, layer: jax.Array | int) -> jax.Array:
+        entries, query = stream.astype(jnp.float32), self.query[layer, 0] * self.norm.scale[layer]
+        # Masked before the sum, where XLA needs no launch for it.
+        products = jnp.where(jnp.arange(len(stream))[:, None, None] <= last, entries * query, -jnp.inf)
+        scores = products.sum(axis=-1) * lax.rsqrt(jnp.mean(entries * entries, axis=-1) + self.norm.eps)
+        weights = jax.nn.softmax(scores, axis=0)
+        return _add([weight[:, None] * entry for weight, entry in zip(weights, entries, strict=True)])
 
 
 def connect(stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> Connection:

@@ -2,16 +2,20 @@
 
 import functools
 import random
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
-from support import releases
+from support import hybrids, releases
+from support.live import with_support
 from support.oracle import recorded
 from support.stepping import TENTATIVE, TOKENS, Chunk, Request, Stepper, error_in_any_chunks, error_of, feed, text_of
 
-MODELS = ["kimi-linear", "glm-5.3-flash"]
+# K3.1 has all that K3 has, and K3 all that Kimi-Linear has but for the gate of low rank and the unbounded decay.
+MODELS = ["kimi-linear", "glm-5.3-flash", "kimi-k3.1", pytest.param("kimi-k3", marks=pytest.mark.exhaustive)]
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +65,27 @@ def test_a_denied_sequence_and_padding_store_nothing(stepper_of, name):
     before = jax.tree.map(np.array, stepper.pool)
     stepper.step([Chunk(1, 3, [5] * 9, 1, 2, 9, 1, snapshot_at=4, snapshot=5, may_write=False)])
     jax.tree.map(np.testing.assert_array_equal, stepper.pool, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", hybrids.ODD)
+def test_other_sizes(tmp_path, name):
+    folder = releases.write_release(tmp_path, name, **hybrids.ODD[name])
+    assert error_in_any_chunks(Stepper(folder, most_replayed=2 * TENTATIVE), f"{name}-odd") < 0.002
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        pytest.param("glm-5.3-flash", "tp=4,cp=2,ep=4", marks=pytest.mark.slow),
+        pytest.param("kimi-k3.1", "dp=2,tp=2,ep=2", marks=pytest.mark.slow),
+        pytest.param("kimi-linear", "tp=4,cp=4", marks=pytest.mark.exhaustive),
+        pytest.param("glm-5.3-flash", "dp=2,tp=2", marks=pytest.mark.exhaustive),
+        pytest.param("kimi-k3", "tp=4,cp=2,ep=4", marks=pytest.mark.exhaustive),
+        pytest.param("kimi-k3", "dp=4,ep=4", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_on_a_mesh(tmp_path, name, mesh):
+    command = [sys.executable, "-P", "-m", "ascua.tests.support.stepping", releases.write_release(tmp_path, name)]
+    done = subprocess.run([*command, name, mesh], env=with_support(), stdout=subprocess.PIPE, check=True, timeout=600)
+    assert float(done.stdout) < 0.002

@@ -48,7 +48,7 @@ class Stepper:
 
         def step(pool, weights, tokens, starts, columns, table):
             if mesh.dp > 1:  # the first rank's results are read, and the others have other tokens
-                tokens = (tokens + jax.lax.axis_index("dp")) % 256
+                tokens = (tokens + jax.lax.axis_index("dp")) % config.vocab
             own, (lengths, slots, *states, may_write) = nnx.merge(graph, weights), columns
             batch = Batch(starts, lengths, slots, table, TOKENS, StateBatch(*states, most_replayed))
             hidden, pool, *_ = own(tokens, batch, pool, kernels, may_write > 0)
