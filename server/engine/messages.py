@@ -1,4 +1,4 @@
-"""All that crosses into and out of the engine: token ids, settings and counts."""
+"""All that crosses into and out of the engine: token ids, images, settings and counts."""
 
 import itertools
 import math
@@ -19,12 +19,25 @@ TIER_FAULTS = ("damaged", "full", "failed", "timeout", "dropped")
 Finish = Literal["stop", "length", "timeout", "failed", "corrupt", "grammar"]
 
 
+@dataclass(frozen=True)
+class Image:
+    """What one run of placeholders in a prompt stands for. Where a model cuts pictures into tiles, a tile."""
+
+    digest: bytes  # of its pixels and size
+    start: int  # the position of its first placeholder
+    tokens: int  # how many there are, one after another
+    height: int
+    width: int
+    pixels: bytes = field(repr=False)  # rows of uint8 RGB, resized and padded as the model's publisher does
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One sequence to generate. Whoever makes it has checked it against the engine's Capacity."""
 
     id: int
     prompt: Sequence[int]  # best an array("i"), which is quick to copy, and which the collector need not walk
+    images: tuple[Image, ...] = ()  # in the prompt's order
     output: tuple[int, ...] = ()  # the start of its reply, drawn elsewhere. It counts in the next two
     max_tokens: int
     min_tokens: int = 0
@@ -116,6 +129,8 @@ class Capacity:
     role: str = "both"
     transfer_port: int = 0
     lookahead: int = 0  # as in Limits
+    max_patches: int = 0  # of one Image, with its padding. 0 if images are not served
+    image_limit: str = "this model does not read images"  # why that is 0, or less than the publisher's limit; else ""
 
 
 @dataclass

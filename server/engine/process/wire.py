@@ -8,7 +8,7 @@ from typing import Self
 
 import msgspec
 
-from ..messages import Capacity, Logprobs, Output, Request, Stats
+from ..messages import Capacity, Image, Logprobs, Output, Request, Stats
 from ..options import Options
 
 HEADER = struct.Struct("<Q")
@@ -25,19 +25,24 @@ class Submit(msgspec.Struct, tag=True):
     """Prompts travel apart, as bytes, and once for all their choices: a list of numbers takes milliseconds to read."""
 
     settings: list[tuple[int, Request]]  # each with the index of its prompt
-    prompts: list[tuple[bytes, bytes]]  # tokens and digests
+    prompts: list[tuple[bytes, bytes, tuple[Image, ...]]]  # tokens, digests and images
 
     @classmethod
     def of(cls, requests: list[Request]) -> Self:
         settings, prompts = [], []
-        for _, choices in itertools.groupby(requests, key=lambda request: (id(request.prompt), request.digests)):
-            first, *others = choices
-            settings += [(len(prompts), dataclasses.replace(each, prompt=(), digests=b"")) for each in (first, *others)]
-            prompts.append((array("i", first.prompt).tobytes(), first.digests))
+        for _, group in itertools.groupby(requests, key=lambda each: (id(each.prompt), each.digests, each.images)):
+            first, *_ = choices = list(group)
+            settings += [
+                (len(prompts), dataclasses.replace(each, prompt=(), digests=b"", images=())) for each in choices
+            ]
+            prompts.append((array("i", first.prompt).tobytes(), first.digests, first.images))
         return cls(settings, prompts)
 
     def requests(self) -> list[Request]:
-        shared = [{"prompt": array("i", tokens), "digests": digests} for tokens, digests in self.prompts]
+        shared = [
+            {"prompt": array("i", tokens), "digests": digests, "images": images}
+            for tokens, digests, images in self.prompts
+        ]
         return [dataclasses.replace(request, **shared[index]) for index, request in self.settings]
 
 
