@@ -1,8 +1,9 @@
 """Streams while long prompts keep arriving: two pools with half the cores each, against one server with them all.
 
-python -m ascua.bench.pools [--seconds N]
+python -m ascua.bench.pools [streams] [transfers] [--seconds N]
 
 Linux only. Each long prompt is sent as soon as the last has been answered, so prefill never rests.
+`transfers` times pages between the pools, against their transport alone.
 """
 
 import argparse
@@ -10,14 +11,16 @@ import json
 import os
 import secrets
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from .support.processes import ASCUA, INT4, Server, complete, cores, post, random_tokens, running, spread
+from .transports import by_zeromq, rates_of
 
-STREAMS, LONG_PROMPT, MOVED_TOKENS = 4, 768, 1024
+STREAMS, LONG_PROMPT, MOVED_TOKENS = 4, 768, 2048
 BYTES_PER_TOKEN = 24 * 2 * 8 * (64 + 2)  # Granite's layers, keys and values, and heads of FP8 with their scales
 QUESTION = (
     "Ascua is an inference server. " * 30
@@ -30,12 +33,20 @@ QUESTION = (
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
-    seconds, half = parser.parse_args().seconds, len(cores()) // 2
+    parser.add_argument("parts", nargs="*", choices=["streams", "transfers"])
+    arguments, half = parser.parse_args(), len(cores()) // 2
     os.environ.setdefault("ASCUA_CLUSTER_SECRET", secrets.token_hex())
     serve = [*ASCUA, "serve", "--max-running", "16", "--kv-tokens", "24000"]
     one, other = (["taskset", "-c", ",".join(map(str, own))] for own in (cores()[:half], cores()[half:]))
+    if "streams" in arguments.parts or not arguments.parts:
+        streams(serve, one, other, arguments.seconds)
+    if "transfers" in arguments.parts or not arguments.parts:
+        transfers(serve, one, other)
+
+
+def streams(serve: list[str], one: list[str], other: list[str], seconds: float) -> None:
     prefill = [*one, *serve, "--role", "prefill", "--weights", "fp8", "--dense-weights", "fp8", "--kv-dtype", "bf16"]
-    decode = [*other, *serve, "--role", "decode", *INT4, "--no-prefix-cache"]  # so that a repeat is a pure transfer
+    decode = [*other, *serve, "--role", "decode", *INT4]
     with (
         running(prefill, decode, [*serve, *INT4]) as (first, second, single),
         running([*ASCUA, "router", "--prefill", first.url, "--decode", second.url]) as (router,),
@@ -49,8 +60,6 @@ def main() -> None:
         print(
             f"p95 is {alone / split:.1f} times lower. Fallbacks: {second.metric('ascua:prefill_fallbacks_total'):.0f}"
         )
-        print("Transfers, GB/s", spread(transfer_rates(router)))
-    print("The link, GB/s ", spread([link_rate() for _ in range(5)]))
 
 
 def under_load(name: str, server: Server, seconds: float) -> float:
@@ -67,11 +76,38 @@ def under_load(name: str, server: Server, seconds: float) -> float:
     return float(p95)
 
 
-def transfer_rates(router: Server) -> list[float]:
-    """From a prompt that the prefill pool has cached, less the time of a prompt of one token."""
-    prompt = random_tokens(MOVED_TOKENS + 1)
-    times = [complete(router, prompt, 1).times[0] - complete(router, [1], 1).times[0] for _ in range(6)][1:]
-    return [MOVED_TOKENS * BYTES_PER_TOKEN / seconds / 1e9 for seconds in times]
+def transfers(serve: list[str], one: list[str], other: list[str]) -> None:
+    """Pages that a prefill pool has cached go to a decode pool, and then the transport is timed with nothing else."""
+    prefills = {"rounded to FP8": "bf16", "as they are": "fp8"}
+    commands = ([*one, *serve, *INT4, "--role", "prefill", "--kv-dtype", kv_dtype] for kv_dtype in prefills.values())
+    with running([*other, *serve, *INT4, "--role", "decode", "--no-prefix-cache"], *commands) as (decode, *pools):
+        rates, prompt = {}, random_tokens(MOVED_TOKENS + 1)
+        for name, prefill in zip(prefills, pools, strict=True):
+            with running([*ASCUA, "router", "--prefill", prefill.url, "--decode", decode.url]) as (router,):
+                print(f"Halfway through its prefill, {overlap(router, decode, prompt):.0%} had arrived")
+                rates[name] = [transfer_rate(router, prompt) for _ in range(9)]
+        if decode.metric("ascua:prefill_fallbacks_total"):
+            sys.exit("The decode pool prefilled by itself")
+    alone = rates_of(by_zeromq(checked=True))
+    print("The transport alone, GB/s:", spread(alone))
+    for name, each in rates.items():
+        print(f"Pages {name}, GB/s: {spread(each)}, which is {np.median(each) / np.median(alone):.0%} of that")
+    print("The link, GB/s:", spread([link_rate() for _ in range(5)]))
+
+
+def overlap(router: Server, decode: Server, prompt: list[int]) -> float:
+    with ThreadPoolExecutor(1) as thread:
+        reply, moved = thread.submit(complete, router, prompt, 1), []
+        while not reply.done():
+            moved.append(decode.metric("ascua:transferred_tokens_total"))
+            time.sleep(0.2)
+    return (moved[len(moved) // 2] - moved[0]) / MOVED_TOKENS
+
+
+def transfer_rate(router: Server, prompt: list[int]) -> float:
+    """To the first token, less the time of a prompt of one token."""
+    seconds = complete(router, prompt, 1).times[0] - complete(router, [1], 1).times[0]
+    return MOVED_TOKENS * BYTES_PER_TOKEN / seconds / 1e9
 
 
 def link_rate(size: int = 2**23, count: int = 64) -> float:

@@ -4,7 +4,7 @@ python -m ascua.bench.transports
 """
 
 import itertools
-import time
+import timeit
 from collections.abc import Callable
 
 import jax
@@ -51,15 +51,15 @@ def by_jax() -> Callable[[], object]:
     return move
 
 
+def rates_of(move: Callable[[], object]) -> list[float]:
+    """In GB/s, once it is warm."""
+    return [BLOCK_BYTES / seconds / 1e9 for seconds in timeit.repeat(move, number=1, repeat=12)[2:]]
+
+
 def main() -> None:
     ways = {"ZeroMQ": by_zeromq(), "with checksums": by_zeromq(checked=True), "with CURVE": by_zeromq(encrypted=True)}
     for name, move in (ways | {"jax.experimental.transfer": by_jax()}).items():
-        rates = []
-        for _ in range(12):
-            started = time.perf_counter()
-            move()
-            rates.append(BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
-        print(f"{name}, GB/s:", spread(rates[2:]))
+        print(f"{name}, GB/s:", spread(rates_of(move)))
 
 
 if __name__ == "__main__":

@@ -118,12 +118,11 @@ class CacheSpec:
 
     @property
     def whole(self) -> "CacheSpec":
-        """As one device alone would have it."""
-        parts = {
-            name: Part(part.layers, (part.row[0], self.heads.size, *part.row[2:]) if self.heads else part.row)
-            for name, part in self.parts.items()
-        }
-        return CacheSpec(parts, self.dtype, None, 1, self.draft and self.draft.whole)
+        """With its pages as one device alone would have them."""
+        parts = self._undealt().parts
+        if self.heads:
+            parts["kv"] = (kv := parts["kv"])._replace(row=(kv.row[0], self.heads.size, *kv.row[2:]))
+        return replace(self, parts=parts, heads=None, copies=1, draft=self.draft and self.draft.whole)
 
     def _undealt(self) -> "CacheSpec":
         parts = {name: part._replace(ways=1) for name, part in self.parts.items()}

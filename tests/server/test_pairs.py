@@ -15,7 +15,7 @@ from support.live import wait_for
 from support.network import SECRET
 from support.routing import routing
 
-FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "heads"
+FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "heads", "tiers"
 PAIRS = list(itertools.combinations(FEATURES, 2))
 IN_CI = random.Random(1171).sample(PAIRS, 2)
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
@@ -30,7 +30,12 @@ def start(stack, logs, model, pair, role):
         "--speculate",
         "mtp" if "heads" in pair else "ngram" if "drafts" in pair else "off",
     ]
-    flags += ["--cpu-devices", "2"] * ("mesh" in pair) + ["--no-prefix-cache"] * ("cache" not in pair)
+    flags += ["--cpu-devices", "2"] * ("mesh" in pair)
+    if "tiers" in pair:  # in a pool of five pages on each rank
+        kv_tokens = 320 * (1 + ("hosts" in pair))
+        flags += ["--host-cache-gb=0.1", f"--disk-cache={logs}/{role}-pages", f"--kv-tokens={kv_tokens}"]
+    elif "cache" not in pair:
+        flags += ["--no-prefix-cache"]
     flags += [
         "--mesh",
         f"dp={1 + ('hosts' in pair)},tp={1 + ('mesh' in pair)},ep=1",
@@ -73,9 +78,12 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
         for _ in range(2):
             reply = ask(client, model, {"prompt": prompt, "raw": True} | settings, "queue" in pair)
             assert reply["choices"][0]["message"]["content"] == want.text
+            for letter in "yz" * ("tiers" in pair):  # these evict it, on either rank
+                ask(client, model, {"prompt": letter * 300, "raw": True, "max_tokens": 1}, False)
         for feature, metric in {
+            "tiers": "ascua:tier_loaded_tokens_total",
             "pools": "ascua:transferred_tokens_total",
             "drafts": "vllm:spec_decode_num_accepted_tokens_total",
         }.items():
             assert (server.metric(metric) > 0) == (feature in pair or (feature == "drafts" and "heads" in pair))
-        assert (server.metric("vllm:prefix_cache_hits_total") > 0) == ("cache" in pair)
+        assert (server.metric("vllm:prefix_cache_hits_total") > 0) == ("cache" in pair or "tiers" in pair)

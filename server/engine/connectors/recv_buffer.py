@@ -12,6 +12,7 @@ import numpy as np
 
 from ....sharding.devices import Devices
 from ..plan import Move
+from ..runner.moving import empty_block
 from .blocks import Holdings, checksum, overlap
 from .messages import Data, Drop, Failed, Fetch, Get, Heads, Landed
 from .transport import Peer, Transport
@@ -91,7 +92,7 @@ class RecvBuffer:
         self._transport.send(order.leader, Landed(fetch.key, fetch.first))
 
     def _assemble(self, count: int, own: Heads, parts: dict[Heads, Any]) -> Any:
-        block = jax.tree.map(lambda like: np.empty(like.shape, like.dtype), self._shapes)
+        block = jax.tree.map(empty_block, self._shapes)
         leaves, known = jax.tree.leaves(block), self._holdings.own_arrays
         if len(leaves) > known and all(len(frames) == known for _, frames in parts.values()):
             _warn_of_other_drafter()

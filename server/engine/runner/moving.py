@@ -3,10 +3,12 @@
 A part of the pool that has fewer pages than there are tags is dealt over a group. A block is whole on each device.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from ....kernels.pages import Pages
@@ -16,6 +18,7 @@ from ..plan import Limits
 from .tables import Tables
 
 KV_DTYPES = ("float32", "bfloat16", "float8_e4m3fn")
+ALIGNMENT = 64  # bytes, at which a CPU device takes an array without copying it
 
 
 class Order(NamedTuple):
@@ -67,6 +70,13 @@ def import_pages(
     pool = jax.tree.map(put, pool, block)
     tables = tables.stamp(jnp.stack([jnp.where(is_wanted, slot, len(tables.pages)), places, stamps], axis=1))
     return pool, token_ids.at[pages].set(order.token_ids, mode="drop"), tables
+
+
+def empty_block(like: Any) -> np.ndarray:
+    """On the host, to be filled and uploaded."""
+    size = math.prod(like.shape) * like.dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size].view(like.dtype).reshape(like.shape)
 
 
 def as_bits(array: jax.Array) -> jax.Array:

@@ -3,13 +3,10 @@
 Values move as bits, in sums to which all devices but one add zeros.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ....model.cache import CacheSpec
@@ -20,7 +17,6 @@ from ....sharding.split import EVERY_AXIS
 from .moving import as_bits
 
 HEADS_AXIS = 3  # of [layers, pages, keys and values, heads, ...]
-ALIGNMENT = 64  # bytes, at which a CPU device takes an array without copying it
 
 
 def gather(
@@ -50,13 +46,6 @@ def spread(block: Pool, cache: CacheSpec, mesh: Mesh) -> Pool:
         return lax.dynamic_slice_in_dim(whole, heads.start(), heads.share, HEADS_AXIS) if heads else whole
 
     return _each_array(share, block, cache) if mesh.devices > 1 else block
-
-
-def empty_block(like: Any) -> np.ndarray:
-    """On the host, to be filled and uploaded."""
-    size = math.prod(like.shape) * like.dtype.itemsize
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % ALIGNMENT :][:size].view(like.dtype).reshape(like.shape)
 
 
 def _each_array(change: Callable[[jax.Array, Shard | None], jax.Array], block: Pool, cache: CacheSpec) -> Pool:

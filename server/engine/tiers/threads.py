@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from ..plan import Move
-from ..runner.whole_pages import empty_block
+from ..runner.moving import empty_block
 from .carrier import Carrier, OnRead, OnWritten
 from .stores import Store, sealed, unseal
 

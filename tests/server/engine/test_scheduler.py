@@ -101,6 +101,16 @@ def test_exported_pages_hold_the_prompt_however_slowly_they_are_fetched():
     assert core._device.exported == prompts
 
 
+def test_a_block_leaves_in_the_step_that_completes_it_and_the_prefill_goes_on():
+    core = make_core(role="prefill", block_pages=2, step_tokens=8)
+    core.scheduler.submit(Request(id=0, prompt=[1] * 40, max_tokens=0))
+    core.scheduler.sequences[0].outgoing = Transfer(0, 10, b"", block_pages=2, credit=3)
+    for _ in range(5):
+        core.step(0)
+    steps = [(plan.bucket, [move.first for move in plan.exports]) for plan in core._device.plans]
+    assert steps == [(8, [0]), (8, [2]), (8, [4]), (8, []), (8, [])]
+
+
 def test_a_short_turn_starts_beside_long_prompts_and_they_do_not_starve():
     core = make_core(pages=4000, max_context=4000, step_tokens=64, slots=8)
     core.scheduler.submit(*(Request(id=id, prompt=[9] * 8 + [id] * 1500, max_tokens=1) for id in (0, 1)))

@@ -1,4 +1,4 @@
-"""Replicas and Mooncake's real master. Mooncake listens on every interface, so they run where there is only loopback."""
+"""Replicas and Mooncake's real master. They listen on every interface, so they run where there is only loopback."""
 
 import hashlib
 import importlib.util
@@ -48,8 +48,9 @@ def is_listening():
 def main(model):
     assert " UP " not in subprocess.check_output(["ip", "-br", "link"], text=True).partition("\n")[2]
     prompts = (random_prompt(140, seed) for seed in itertools.count())
-    engine = Stepped(model, speculate="off", draft_tokens=None, kv_tokens=512, kv_store=f"{URL}?lend_gb=0")  # before there is a master
-    stats, tiers, cache = engine.totals.tiers["store"], engine.core.scheduler.connector, engine.core.scheduler.ranks[0].cache
+    engine = Stepped(model, speculate="off", draft_tokens=None, kv_tokens=512, kv_store=f"{URL}?lend_gb=0")
+    stats, scheduler = engine.totals.tiers["store"], engine.core.scheduler
+    carrier, cache = scheduler.connector._carrier, scheduler.ranks[0].cache
     scope = Caller(hashlib.sha256().hexdigest()).scope("")  # as on a server without keys
 
     def ask(prompt):
@@ -64,18 +65,18 @@ def main(model):
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     _, want = ask(prompt := next(prompts))
-    assert stats.faults["failed"]
+    assert stats.faults["failed"]  # as there is no master yet
     with master() as process:
         wait_for(is_listening)
         with serving(model, *SIZES.split(), "--kv-store", f"{URL}?lend_gb=0.1") as lender:
             assert cached_by(lender, prompt) == 0
             wait_for(lambda: lender.metric("ascua:tier_saved_tokens_total", tier="store") == 128)
-            wait_for(lambda: ask(prompt) == (128, want))
+            assert ask(prompt) == (128, want)
             ask(other := next(prompts))
             assert [cached_by(lender, other, cache_salt=salt) for salt in ("another", "")] == [0, 128]
 
-            store = tiers._carrier._lanes["store"].store
-            (key,) = tiers._carrier._keys(split_digests(joined_digests(scope, prompt, 64))[1:])
+            store = carrier._lanes["store"].store
+            (key,) = carrier._keys(split_digests(joined_digests(scope, prompt, 64))[1:])
             (value,) = store.get([key])
             store.delete([key])
             store.put({key: np.roll(value, 1)})
