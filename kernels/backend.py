@@ -7,6 +7,8 @@ from .cache_write import CacheWrite
 from .delta_rule import DeltaRule
 from .grouped_matmul import GroupedMatmul
 from .latent_attention import LatentAttention
+from .page_rounding import RoundPages
+from .page_rounding.reference import round_pages
 from .paged_attention import PagedAttention
 from .prefill_attention import PrefillAttention, take_none
 from .routing import ChooseExperts, SortByExpert
@@ -33,3 +35,4 @@ class Kernels:
     stream_weights: StreamWeights
     token_selection: TokenSelection
     delta_rule: DeltaRule
+    round_pages: RoundPages = round_pages

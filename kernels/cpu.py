@@ -13,6 +13,7 @@ from .grouped_matmul import unfused
 from .grouped_matmul.cpu import arrange, grouped_matmul
 from .latent_attention.cpu import latent_attention
 from .native.build import THIS_CPU, BuildError, build
+from .page_rounding.cpu import round_pages
 from .paged_attention.cpu import paged_attention
 from .routing.reference import choose_experts, sort_by_expert
 from .sparse_attention.cpu import sparse_attention
@@ -48,5 +49,6 @@ def kernels(target: Sequence[str] = THIS_CPU) -> Kernels:
         sparse_attention=partial(sparse_attention, register("sparse_attention")),
         stream_weights=stream_weights,
         token_selection=partial(token_selection, register("token_selection")),
+        round_pages=partial(round_pages, register("round_pages")),
         delta_rule=partial(delta_rule, register("delta_rule")),
     )

@@ -2,6 +2,7 @@
 #include "../delta_rule/cpu.cc"
 #include "../grouped_matmul/cpu.cc"
 #include "../latent_attention/cpu.cc"
+#include "../page_rounding/cpu.cc"
 #include "../paged_attention/cpu.cc"
 #include "../sparse_attention/cpu.cc"
 #include "../token_selection/cpu.cc"
@@ -16,6 +17,7 @@ extern "C" XLA_FFI_Error* paged_attention(XLA_FFI_CallFrame* frame) { return han
 extern "C" XLA_FFI_Error* latent_attention(XLA_FFI_CallFrame* frame) { return handle<latent::attend>(frame); }
 extern "C" XLA_FFI_Error* sparse_attention(XLA_FFI_CallFrame* frame) { return handle<sparse::attend>(frame); }
 extern "C" XLA_FFI_Error* token_selection(XLA_FFI_CallFrame* frame) { return handle<selection::select>(frame); }
+extern "C" XLA_FFI_Error* round_pages(XLA_FFI_CallFrame* frame) { return handle<rounding::round_pages>(frame); }
 extern "C" XLA_FFI_Error* delta_rule(XLA_FFI_CallFrame* frame) { return handle<delta::advance>(frame); }
 
 #pragma GCC visibility pop

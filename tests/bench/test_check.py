@@ -274,7 +274,8 @@ def test_the_command_times_and_compares_drafts(tmp_path, speculate):
 
 def test_the_first_wave_has_every_kernel_and_then_an_engine_runs():
     *wave, engine = real_cases()[: MOST_WORKERS + 1]
-    assert {case.operation for case in wave} == {field.name for field in fields(Kernels)} - {"name", "arrange"}
+    others = {"name", "arrange", "round_pages"}  # only a CPU has a kernel for the last
+    assert {case.operation for case in wave} == {field.name for field in fields(Kernels)} - others
     assert engine.operation == "engine"
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ....kernels.page_rounding import RoundPages, reference
 from ....kernels.pages import Pages
 from ....model.context import ALONE, ContextGroup
 from ....model.step import Pool
@@ -37,7 +38,7 @@ class Order(NamedTuple):
         return Order(slot, first + offsets, offsets < count, upload[3 : 3 + size], token_ids)
 
 
-def take_pages(pool: Pool, tables: Tables, pages: jax.Array, group: ContextGroup) -> Pool:
+def take_pages[T: (Pool, Pages)](pool: T, tables: Tables, pages: jax.Array, group: ContextGroup) -> T:
     def take(whole: jax.Array) -> jax.Array:
         if whole.shape[1] == len(tables.tags):
             return whole[_layers(whole), pages]
@@ -48,11 +49,22 @@ def take_pages(pool: Pool, tables: Tables, pages: jax.Array, group: ContextGroup
 
 
 def export_pages(
-    dtype: DTypeLike, pool: Pool, tables: Tables, order: Order, group: ContextGroup = ALONE
+    dtype: DTypeLike,
+    pool: Pool,
+    tables: Tables,
+    order: Order,
+    group: ContextGroup = ALONE,
+    round_pages: RoundPages = reference.round_pages,
 ) -> tuple[Pool, jax.Array]:
     """The block in the other pool's precision, and whether all its tags match, [1]."""
-    block = take_pages(pool, tables, tables.pages[order.slot, order.places], group)
-    block = jax.tree.map(lambda part: part.converted(dtype), block, is_leaf=lambda part: isinstance(part, Pages))
+    pages = tables.pages[order.slot, order.places]
+
+    def export(part: Pages) -> Pages:
+        if dtype == jnp.float8_e4m3fn and part.scales is None and part.values.shape[1] == len(tables.tags):
+            return round_pages(part, pages)
+        return take_pages(part, tables, pages, group).converted(dtype)
+
+    block = jax.tree.map(export, pool, is_leaf=lambda part: isinstance(part, Pages))
     return block, (tables.matches(order.slot, order.places) | ~order.is_wanted).all(keepdims=True)
 
 

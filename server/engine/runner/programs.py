@@ -156,7 +156,8 @@ class Programs:
     @program(reads="pool tables", sized=True, of_model=True)
     def export_pages(self, kind: int, pool: Pool, tables: Tables, order: jax.Array) -> tuple[Pool, jax.Array]:
         dtype = jnp.dtype(moving.KV_DTYPES[kind])
-        return moving.export_pages(dtype, pool, tables, moving.Order.of(self._own(order), self.limits), self._group)
+        own = moving.Order.of(self._own(order), self.limits)
+        return moving.export_pages(dtype, pool, tables, own, self._group, self.kernels.round_pages)
 
     @program("pool token_ids tables", of_model=True)
     def import_pages(
