@@ -28,6 +28,7 @@ PAGES_COLUMN = BIASES_COLUMN + MAX_LISTED  # each entry of the page table, follo
 TAG_COLUMN = -1  # a write to it names a page, and not a slot
 
 SPILLED_WRITES = 8192  # in each extra upload, when a step has more writes than its own holds
+TIER_BLOCKS = 12  # the most on their way from the tiers, and the most on their way to any one of them
 SCORED_ROWS = 64  # prompt rows whose logits exist at once
 
 
@@ -76,11 +77,6 @@ class Limits:
     def blocks_per_step(self) -> int:
         """The most that a rank exports, since each is a buffer on the device until it has been copied."""
         return self.block_pages and self.pages_for(self.step_tokens) // self.block_pages + 2
-
-    @property
-    def tier_blocks(self) -> int:
-        """The most that are on their way from the tiers, and the most on their way to any one of them."""
-        return max(self.blocks_per_step, 8) * self.has_tiers
 
     @property
     def move_size(self) -> int:

@@ -18,7 +18,7 @@ from ....model.layers.experts import MLP
 from ....model.layers.parameters import Linear, Source, Table
 from ....model.step import attention_heads, expanded_heads
 from ..options import Options
-from ..plan import PAGES_COLUMN, SCORED_ROWS, Limits
+from ..plan import PAGES_COLUMN, SCORED_ROWS, TIER_BLOCKS, Limits
 from .machine import Machine
 
 GIB = 2**30
@@ -77,7 +77,7 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
     weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
-    working += 4 * limits.tier_blocks * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
+    working += 4 * TIER_BLOCKS * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
     pages = room = (machine.budget - weights - working) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))

@@ -14,6 +14,7 @@ from functools import partial
 
 from ..kv_cache.connector import KVConnector
 from ..messages import TierStats
+from ..plan import TIER_BLOCKS
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .carrier import Carrier
@@ -159,8 +160,8 @@ class Tiers(KVConnector):
 
     def _read_ahead(self) -> None:
         """Only so many blocks, as each waits on the device; and slow tiers leave some of that room to host memory."""
-        most, up = self._limits.tier_blocks, list(filter(self._is_up, self._tiers.values()))
-        room = most - sum(len(own.blocks) for own in self._loads.values())
+        up = list(filter(self._is_up, self._tiers.values()))
+        room = TIER_BLOCKS - sum(len(own.blocks) for own in self._loads.values())
         for own in sorted(self._loads.values(), key=lambda own: own.sequence.request.is_queued):
             transfer = own.transfer
             while (first := own.asked) < transfer.end:
@@ -168,7 +169,7 @@ class Tiers(KVConnector):
                 tier, run = next(itertools.groupby(wanted, partial(_nearest, up)))
                 if not tier:
                     transfer.end = first
-                if not tier or room <= (0 if tier is self._host else most // 4):
+                if not tier or room <= (0 if tier is self._host else TIER_BLOCKS // 4):
                     break
                 digests, own.blocks[first] = list(run), tier
                 own.asked, room = first + len(digests), room - 1
@@ -178,12 +179,13 @@ class Tiers(KVConnector):
         transfer, tier = own.transfer, own.blocks[first]
         if fault:
             self._count_fault(tier, fault)
-        if fault == "damaged":
-            self._carrier.delete(tier.name, digests[count : count + 1])
-        if count < len(digests):
-            transfer.end = min(transfer.end, first + count)
-            if tier.index:  # any others that are gone too will be found so in their turn
-                tier.index.discard(digests[count : count + 1])
+        if count < len(digests) and first + count < transfer.end:
+            doubted, transfer.end = own.sequence.digests[first + count : transfer.end], first + count
+            if tier.index:  # a crash or a cleaner takes many files, and all these are computed again anyway
+                tier.index.discard(doubted)
+                self._carrier.delete(tier.name, doubted)
+            elif fault == "damaged":
+                self._carrier.delete(tier.name, doubted[:1])
         if count and transfer.key in self._loads:
             transfer.landed[first] = count
         elif count:
@@ -205,7 +207,7 @@ class Tiers(KVConnector):
         host, idle, size = self._host, self._backlogs[rank].idle, self._limits.block_pages
         pool = self._scheduler.ranks[rank].cache.pool
         while host and host.index and not self._is_clear(rank, pages):
-            if host.writing >= self._limits.tier_blocks:
+            if host.writing >= TIER_BLOCKS:
                 return False
             block = []
             while len(block) < size and not self._is_clear(rank, pages + size):
@@ -228,7 +230,7 @@ class Tiers(KVConnector):
             for tier in (tier for tier in lower if tier.lacks(digest)):
                 tier.stats.faults["dropped"] += 1
         while len(filled) >= (1 if backlog.is_due else size) and lower:
-            if any(tier.writing >= self._limits.tier_blocks for tier in lower):
+            if any(tier.writing >= TIER_BLOCKS for tier in lower):
                 return
             block = []
             while filled and len(block) < size:

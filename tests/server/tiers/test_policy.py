@@ -224,6 +224,16 @@ def test_a_stuck_store_holds_up_no_stream_and_is_left_alone_for_a_while():
     assert own.cached(prompt_of(0, 9)) == 4 * 9
 
 
+def test_a_folder_that_was_emptied_is_filled_again():
+    own = Tiered({"disk": 1000})
+    for is_emptied in True, False:
+        own.cached(prompt_of(0, 30))
+        own.cached(prompt_of(1, 39))
+        if is_emptied:
+            own.carrier.stores.clear()
+    assert own.cached(prompt_of(0, 30)) == 4 * 30
+
+
 def test_a_disk_that_is_full_early_makes_room_for_newer_pages():
     own = Tiered({"disk": 1000})
     own.cached(prompt_of(0, 30))
