@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .cache_write import CacheWrite
 from .delta_rule import DeltaRule
+from .depth_attention import DepthAttention
 from .grouped_matmul import GroupedMatmul
 from .latent_attention import LatentAttention
 from .page_rounding import RoundPages
@@ -32,6 +33,7 @@ class Kernels:
     # It reads plain weights as they were loaded, so only kernels whose `arrange` leaves those alone can have one.
     prefill_attention: PrefillAttention = take_none
     sparse_attention: SparseAttention
+    depth_attention: DepthAttention
     stream_weights: StreamWeights
     token_selection: TokenSelection
     delta_rule: DeltaRule

@@ -16,6 +16,7 @@ from .attended import Attended
 from .backend import Kernels
 from .batch import Batch
 from .delta_rule import WIDTH, DeltaHeads, Rows, Runs
+from .depth_attention import Depth
 from .grouped_matmul import Groups
 from .grouped_matmul.activation import SWIGLU, Activation
 from .latent_attention import LatentHeads
@@ -23,6 +24,7 @@ from .paged_attention import Heads
 from .prefill_attention import ExpandedHeads
 from .prefill_attention import reference as prefill_reference
 from .routing import Router
+from .stream_weights import Mixer
 from .token_selection import IndexHeads
 from .weights import Storage
 
@@ -46,6 +48,8 @@ class Needs:
     expanded: ExpandedHeads | None = None
     gate: Activation = SWIGLU
     delta: DeltaHeads | None = None
+    mixer: Mixer | None = None
+    bank_width: int = 0  # of attention residuals
 
 
 def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
@@ -64,6 +68,10 @@ def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
         measures["prefill_attention"] = _prefill_error
     if needs.delta:
         measures["delta_rule"] = _delta_error
+    if needs.mixer:
+        measures["stream_weights"] = _streams_error
+    if needs.bank_width:
+        measures["depth_attention"] = _depth_error
     return {operation: functools.partial(measure, needs) for operation, measure in measures.items()}
 
 
@@ -204,6 +212,24 @@ def _delta_error(needs: Needs, kernels: Kernels) -> float:
         rows = samples.random_delta_rows(rng, runs, real + 3, heads, needs.activations, decay, parallel=decay == "slow")
         errors.append(delta_error(*jax.device_get((tested(runs, rows, states), plain(runs, rows, states))), real))
     return float(np.max(errors))
+
+
+def _streams_error(needs: Needs, kernels: Kernels) -> float:
+    mixer = needs.mixer
+    assert mixer
+
+    def weigh(each: Kernels, *inputs: jax.Array) -> jax.Array:
+        return each.stream_weights(*inputs, jnp.int32(1), mixer)
+
+    return row_error(*_both(weigh, kernels, *samples.random_products(np.random.default_rng(0), 24, mixer)))
+
+
+def _depth_error(needs: Needs, kernels: Kernels) -> float:
+    def attend(each: Kernels, bank: jax.Array, added: jax.Array, *weights: Any) -> tuple[jax.Array, jax.Array]:
+        return each.depth_attention(bank, added, Depth(jnp.int32(24), True, 12), *weights)
+
+    inputs = samples.random_bank(np.random.default_rng(0), 5, 24, needs.bank_width, needs.activations)
+    return float(np.max(list(map(row_error, *_both(attend, kernels, *inputs)))))
 
 
 def _softened(queries: jax.Array, scale: float) -> jax.Array:

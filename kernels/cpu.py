@@ -9,6 +9,7 @@ import jax
 from .backend import Kernels
 from .cache_write.reference import cache_write
 from .delta_rule.cpu import delta_rule
+from .depth_attention.reference import depth_attention
 from .grouped_matmul import unfused
 from .grouped_matmul.cpu import arrange, grouped_matmul
 from .latent_attention.cpu import latent_attention
@@ -47,6 +48,7 @@ def kernels(target: Sequence[str] = THIS_CPU) -> Kernels:
         paged_attention=partial(paged_attention, register("paged_attention")),
         latent_attention=partial(latent_attention, register("latent_attention")),
         sparse_attention=partial(sparse_attention, register("sparse_attention")),
+        depth_attention=depth_attention,
         stream_weights=stream_weights,
         token_selection=partial(token_selection, register("token_selection")),
         round_pages=partial(round_pages, register("round_pages")),

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .backend import Kernels
 from .cache_write.hopper import cache_write
 from .delta_rule.hopper import delta_rule
+from .depth_attention.hopper import depth_attention
 from .grouped_matmul.hopper import grouped_matmul
 from .grouped_matmul.hopper_weights import arrange
 from .latent_attention.hopper import latent_attention
@@ -46,6 +47,7 @@ def kernels(interpret: bool = False) -> Kernels:
         latent_attention=_jitting(partial(latent_attention, **options)),
         prefill_attention=partial(prefill_attention, **options),
         sparse_attention=_jitting(partial(sparse_attention, **options)),
+        depth_attention=jax.jit(partial(depth_attention, **options)),
         stream_weights=jax.jit(partial(stream_weights, **options), static_argnums=5),
         token_selection=_jitting(partial(token_selection, **options)),
         delta_rule=_jitting(partial(delta_rule, **options)),

@@ -44,11 +44,13 @@ def launch(
     *,
     interpret: Interpret,
     cluster: int = 1,
+    sums_rows: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
     """A kernel whose body finds its place with `block_index` and `warpgroup_index`.
 
     It is launched, and sets up its barriers, while the kernel before it still runs. Its body waits for that one.
+    With `sums_rows` it may sum across warps, but has one warpgroup and no index for it.
     """
 
     def run(*refs: Any) -> None:
@@ -59,15 +61,11 @@ def launch(
 
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,  # layouts are as written, not inferred
-        reduction_scratch_bytes=0,  # no reduction crosses warps
+        reduction_scratch_bytes=2048 * sums_rows,  # or no reduction crosses warps
         approx_math=True,
     )
-    mesh = {
-        "grid": (blocks // cluster,),
-        "grid_names": ("grid",),
-        "num_threads": warpgroups,
-        "thread_name": "warpgroup",
-    }
+    mesh: dict[str, Any] = {"grid": (blocks // cluster,), "grid_names": ("grid",)}
+    mesh |= {} if sums_rows else {"num_threads": warpgroups, "thread_name": "warpgroup"}
     mesh |= {"cluster": (cluster,), "cluster_names": ("cluster",)} if cluster > 1 else {}
     return plgpu.kernel(run, kernel_name=name, compiler_params=params, interpret=interpret, **mesh, **options)
 

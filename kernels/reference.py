@@ -5,6 +5,7 @@ from functools import partial
 from .backend import Kernels
 from .cache_write.reference import cache_write
 from .delta_rule.reference import delta_rule
+from .depth_attention.reference import depth_attention
 from .grouped_matmul import unfused
 from .grouped_matmul.reference import arrange, grouped_matmul
 from .latent_attention.reference import latent_attention
@@ -28,6 +29,7 @@ def kernels() -> Kernels:
         paged_attention=paged_attention,
         latent_attention=latent_attention,
         sparse_attention=sparse_attention,
+        depth_attention=depth_attention,
         stream_weights=stream_weights,
         token_selection=token_selection,
         delta_rule=delta_rule,

@@ -18,6 +18,7 @@ from .pages import PAGE_SIZE, Pages
 from .prefill_attention import ExpandedHeads, Expansion
 from .rotation import Rotation
 from .routing import Router
+from .stream_weights import Mixer
 from .token_selection import IndexHeads
 from .weights import FP8_BLOCK, INT4_GROUP, MXFP4_GROUP, NVFP4_GROUP, Format, Weights
 
@@ -208,6 +209,28 @@ def random_logits(rng: np.random.Generator, tokens: int, router: Router) -> tupl
     """With two layers' biases, if the router takes any."""
     biases = jnp.asarray(rng.normal(0, 0.1, (2, router.experts)), jnp.float32) if router.sigmoid_scale else None
     return jnp.asarray(rng.normal(size=(tokens, router.experts)), jnp.float32), biases
+
+
+def random_products(rng: np.random.Generator, tokens: int, mixer: Mixer) -> list[jax.Array]:
+    """With the streams' sums of squares, and two layers' scales and bases."""
+    sizes, products = rng.uniform(0.1, 10, tokens), rng.normal(size=(tokens, mixer.width + 8))
+    arrays = (
+        products * sizes[:, None],
+        mixer.values * sizes**2,
+        rng.normal(size=(2, 3)),
+        rng.normal(size=(2, mixer.width)),
+    )
+    return [jnp.asarray(array, jnp.float32) for array in arrays]
+
+
+def random_bank(
+    rng: np.random.Generator, entries: int, tokens: int, hidden: int, dtype: DTypeLike = jnp.bfloat16
+) -> tuple[jax.Array, jax.Array, jax.Array, RowNorm]:
+    """With what is added to it, two layers' queries, and the second's norm."""
+    rows = jnp.asarray(rng.normal(size=(entries + 1, tokens, hidden)) * rng.uniform(0.1, 3, (entries + 1, 1, 1)), dtype)
+    queries, scales = rng.normal(0, 2 / hidden**0.5, (2, 1, hidden)), rng.normal(1, 0.3, (2, hidden))
+    norm = RowNorm(jnp.asarray(scales, jnp.float32), None, jnp.int32(1), 1e-2)
+    return rows[1:], rows[0], jnp.asarray(queries, jnp.float32), norm
 
 
 def random_experts(rng: np.random.Generator, tokens: int, router: Router) -> jax.Array:

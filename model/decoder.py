@@ -98,7 +98,7 @@ class Decoder(nnx.Module):
             done = [jnp.int32(order[:start].count(stack)) for stack in range(len(self.stacks))]
             carry = self._run(order[start:end], done, step, 0, carry)
             inputs[end] = self.residual.tap(carry.stream, end)
-        hidden = self.norm(self.residual.finish(carry.stream), 0, self.dtype)
+        hidden = self.norm(self.residual.finish(carry.stream, step), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
         return Passed(hidden, carry.memory.pool._replace(draft=pool.draft), carry.load, states)
 

@@ -4,21 +4,21 @@ Each sublayer has a connection to it, and so has the decoder, at its output.
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 
+from ...kernels.depth_attention import Depth
 from ...kernels.stream_weights import Mixer
 from ...sharding.layout import Shard
 from ..config import Blocks, Config, Streams
 from ..step import ForwardBatch, Position
 from .parameters import Linear, Norm, Source, Stack, Table
 
-Stream = jax.Array
+Stream = Any  # a tree of arrays
 Write = Callable[[jax.Array], Stream]  # takes the sublayer's output
 Site = Literal["attention", "mlp", "output"]
 
@@ -40,7 +40,7 @@ class Connection(nnx.Module):
         """[T, hidden]: what a draft head reads after so many layers."""
         return stream
 
-    def finish(self, stream: Stream) -> jax.Array:
+    def finish(self, stream: Stream, step: ForwardBatch) -> jax.Array:
         """What the last norm reads."""
         return self.tap(stream, len(self.config.layers))
 
@@ -50,9 +50,9 @@ class HyperConnection(Connection):
 
     def __init__(self, stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> None:
         super().__init__(stack, config, site, dtype)
-        shape = config.residual
-        assert isinstance(shape, Streams)
-        self.mixer = Mixer(shape.count, shape.count * config.hidden, shape.rounds, shape.eps, config.norm_eps)
+        mixer = mixer_of(config)
+        assert mixer
+        self.mixer = mixer
         if name := {"attention": "hc_attn", "mlp": "hc_ffn"}.get(site):
             width, inputs = self.mixer.width, self.mixer.values
             source = Source(stack, ((f"{name}_fn", (Shard.of(width), Shard.of(inputs))),), "exact")
@@ -80,9 +80,10 @@ class HyperConnection(Connection):
 
 
 class BlockAttention(Connection):
-    """To [1 + blocks, T, hidden]: the embedding, and the sum of each block of layers. A sublayer attends over them.
+    """To a bank [1 + blocks, T, hidden] of the embedding and each block of layers' sum, over which a sublayer attends.
 
     They have the activations' type, as Moonshot's do: each sublayer reads them all, and each sums only a few layers.
+    Beside the bank is the last sublayer's output, which the next adds as it reads.
     """
 
     def __init__(self, stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> None:
@@ -94,40 +95,39 @@ class BlockAttention(Connection):
         self.query = Table(stack, {f"{name}_res_proj.weight": (1, config.hidden)})
 
     def start(self, embeddings: jax.Array) -> Stream:
-        blocks = -(-len(self.config.layers) // self.size)
-        return jnp.pad(embeddings.astype(self.dtype)[None], ((0, blocks), (0, 0), (0, 0)))
+        entries = 1 + -(-len(self.config.layers) // self.size)
+        return jnp.zeros((entries, *embeddings.shape), self.dtype), embeddings.astype(self.dtype)
 
     def read(self, stream: Stream, at: Position, step: ForwardBatch) -> tuple[jax.Array, Write]:
-        """A block's first attention does not see its own sum, which is still empty."""
-        own, last = (lax.div(at.model + self.size - lag, self.size) for lag in (0, self.site == "attention"))
-
-        def write(out: jax.Array) -> Stream:
-            total = lax.dynamic_index_in_dim(stream, own, keepdims=False, allow_negative_indices=False) + out
-            return lax.dynamic_update_index_in_dim(
-                stream, total.astype(self.dtype), own, 0, allow_negative_indices=False
-            )
-
-        return self._attend(stream, last, at.stack), write
+        mixed, bank = self._attend(stream, Depth(at.model, self.site == "mlp", self.size), at.stack, step)
+        return mixed, lambda out: (bank, out.astype(self.dtype))
 
     def tap(self, stream: Stream, layers: int) -> jax.Array:
-        """The sum that the last layer added to."""
-        return stream[-(-layers // self.size)].astype(jnp.float32)
+        """The sum of the last layer's block, so far."""
+        bank, added = stream
+        return (bank[Depth(layers, False, self.size).last] + added).astype(jnp.float32)
 
-    def finish(self, stream: Stream) -> jax.Array:
-        return self._attend(stream, len(stream), 0)
+    def finish(self, stream: Stream, step: ForwardBatch) -> jax.Array:
+        return self._attend(stream, Depth(len(self.config.layers), False, self.size), 0, step)[0]
 
-    def _attend(self, stream: Stream, last: jax.Array | int, layer: jax.Array | int) -> jax.Array:
-        entries, query = stream.astype(jnp.float32), self.query[layer, 0] * self.norm.scale[layer]
-        # Masked before the sum, where XLA needs no launch for it.
-        products = jnp.where(jnp.arange(len(stream))[:, None, None] <= last, entries * query, -jnp.inf)
-        scores = products.sum(axis=-1) * lax.rsqrt(jnp.mean(entries * entries, axis=-1) + self.norm.eps)
-        weights = jax.nn.softmax(scores, axis=0)
-        return _add([weight[:, None] * entry for weight, entry in zip(weights, entries, strict=True)])
+    def _attend(
+        self, stream: Stream, depth: Depth, layer: jax.Array | int, step: ForwardBatch
+    ) -> tuple[jax.Array, jax.Array]:
+        bank, added = stream
+        return step.kernels.depth_attention(
+            bank, added, depth, self.query.values.get_value(), self.norm.of_layer(layer)
+        )
 
 
 def connect(stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> Connection:
     kind = {Streams: HyperConnection, Blocks: BlockAttention}.get(type(config.residual), Connection)
     return kind(stack, config, site, dtype)
+
+
+def mixer_of(config: Config) -> Mixer | None:
+    if not isinstance(shape := config.residual, Streams):
+        return None
+    return Mixer(shape.count, shape.count * config.hidden, shape.rounds, shape.eps, config.norm_eps)
 
 
 def _add(terms: list[jax.Array]) -> jax.Array:

@@ -11,7 +11,8 @@ from safetensors.numpy import save_file
 
 import ascua
 from ascua.checkpoints.convert import convert
-from ascua.checkpoints.folder import find_model
+from ascua.checkpoints.folder import find_model, read_config
+from ascua.checkpoints.opening import open_checkpoint
 from ascua.checkpoints.orbax import open_converted
 from support import packing, releases
 from support.live import COMMAND
@@ -106,3 +107,11 @@ def test_damage_and_later_formats_are_named(tiny_model, tmp_path):
     (tmp_path / "ascua.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ValueError, match="format 2 is not known"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["glm-5.3-flash", pytest.param("kimi-linear", marks=pytest.mark.exhaustive)])
+def test_a_conversion_keeps_a_hybrids_odd_tensors(tmp_path, name):
+    source = releases.write_release(tmp_path / "source", name)
+    convert(source, tmp_path / "copy", {}, lambda share: None)
+    opened = (open_checkpoint(folder, read_config(folder)) for folder in (source, tmp_path / "copy"))
+    jax.tree.map(np.testing.assert_array_equal, *({key: each[key].read_all() for key in each} for each in opened))

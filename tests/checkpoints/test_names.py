@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from ascua.checkpoints.describe import describe_decoder
 from ascua.checkpoints.folder import SHARD_INDEX, read_config
-from ascua.checkpoints.opening import open_checkpoint
+from ascua.checkpoints.opening import open_checkpoint, open_with_mtp
 from support import releases, tiny
 from support.published import DATA, config_path, needs_data
 
@@ -74,6 +74,21 @@ def test_granite_as_transformers_holds_it_with_only_the_head_of_a_tied_pair(tmp_
     for old, new in (names | {"router.layer": "router", "model.embed_tokens": "lm_head"}).items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     assert opened(saved_again(tmp_path, tensors, "another-name.safetensors")) == want
+
+
+def test_a_hybrid_as_transformers_holds_it(tmp_path, caplog):
+    want, tensors = opened(releases.write_release(tmp_path, "glm-5.3-flash")), releases.make_release("glm-5.3-flash")[0]
+    for start in [name.removesuffix("q_conv1d.weight") for name in tensors if "q_conv1d" in name]:
+        tensors[f"{start}conv1d.weight"] = np.concatenate([tensors.pop(f"{start}{x}_conv1d.weight") for x in "qkv"])
+    for old, new in {r"(?<=attn\.)(?=f_[ab]_proj|A_log|dt_bias)": "forget_gate.", r"hc_(attn|ffn)_": r"\1_hc."}.items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    assert opened(saved_again(tmp_path, tensors)) == want and not caplog.text
+
+
+def test_too_few_decay_rates_are_refused(tmp_path):
+    releases.write_release(tmp_path, "kimi-k3", {"model.layers.2.self_attn.A_log": np.ones(3, np.float32)})
+    with pytest.raises(ValueError, match=r"layers\.2\.self_attn\.A_log is \[3\], where config\.json implies \[4\]"):
+        opened(tmp_path)
 
 
 def test_indexers_that_a_pattern_leaves_idle_are_skipped(tmp_path):
@@ -137,7 +152,7 @@ def write_hollow(folder, tensors):
     for number, group in enumerate(itertools.batched(tensors, 1000)):
         header, end, file = {}, 0, f"model-{number}.safetensors"
         for name, dtype, shape in group:
-            start, end = end, end + math.prod(shape) * {"F8_E4M3": 1, "BF16": 2}.get(dtype, 4)
+            start, end = end, end + math.prod(shape) * {"F8_E4M3": 1, "U8": 1, "BF16": 2}.get(dtype, 4)
             header[name], index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}, file
         text = json.dumps(header).encode()
         with (folder / file).open("wb") as shard:
@@ -161,3 +176,37 @@ def test_a_real_list_of_tensors_opens(tmp_path, caplog, config, tensors, storage
     checkpoint = open_checkpoint(tmp_path, config := read_config(tmp_path))
     decoder = describe_decoder(checkpoint, config, {}, "bfloat16", "bfloat16")
     assert (len(checkpoint), decoder.stacks[-1].mlp.routed.down.storage, caplog.text) == (count, storage, "")
+
+
+def counted(name, config):
+    """As `listed`, from a list that gives the count of each kind of tensor, and N for a layer's or expert's number."""
+    layers, flags = list(enumerate(config.layers)), ("is_recurrent", "has_experts")
+    kinds = [[n for n, kind in layers if getattr(kind, has) == it] for has in flags for it in (True, False)]
+    by_count = {len(numbers): numbers for numbers in [*kinds, range(len(layers))]}
+    for line in (DATA / "newer" / "tensors" / f"{name}.tsv").read_text().splitlines()[1:]:
+        pattern, count, dtype, shape = line.split("\t")
+        spans = [range(config.routing.experts)] * (".experts.N." in pattern)
+        if pattern.count(".N.") > len(spans):
+            repeats = int(count) // math.prod(map(len, spans))
+            spans.insert(0, by_count[repeats] if ".layers.N." in pattern else range(repeats))
+        names = [pattern.replace(".N.", ".{}.").format(*numbers) for numbers in itertools.product(*spans)]
+        assert len(names) == int(count)
+        yield from ((name, dtype, json.loads(shape)) for name in names)
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "storage", "count"),
+    [
+        pytest.param("GLM-5.3-Flash", "fp8", 76_108, marks=pytest.mark.slow),
+        pytest.param("Kimi-K3", "mxfp4", 497_220, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_real_hybrids_list_of_tensors_opens(tmp_path, caplog, name, storage, count):
+    (tmp_path / "config.json").write_bytes(config_path(name).read_bytes())
+    tensors = list(counted(name, read_config(tmp_path)))
+    write_hollow(tmp_path, tensors)
+    checkpoint, config, fault = open_with_mtp(tmp_path, read_config(tmp_path))
+    decoder = describe_decoder(checkpoint, config, {}, "bfloat16", "bfloat16")
+    assert (len(tensors), decoder.stacks[-1].mlp.routed.down.storage, fault, caplog.text) == (count, storage, "", "")
+    assert len(checkpoint) == sum(not re.search("vis(ual|ion)|mm_projector|weight_scale", name) for name, *_ in tensors)

@@ -2,6 +2,7 @@ import pytest
 
 from ascua.model.decoder import Decoder
 from ascua.model.families import parse_config
+from support import hybrids
 from support.releases import GLM_5, RELEASES, YARN
 from support.tiny import CONFIGS
 
@@ -72,3 +73,54 @@ def test_what_is_left_out_is_as_in_transformers():
 def test_layers_past_the_end_of_a_pattern_choose_for_themselves():
     config = parse_config(GLM_5 | {"num_hidden_layers": 6, "index_topk_pattern": "FFSS"})
     assert [kind.has_indexer for kind in config.layers] == [True, True, False, False, True, True]
+
+
+def hybrid(name, **changes):
+    """`changes` are to the fields as published; those to a section are merged into it."""
+    config = hybrids.published_config(name, RELEASES[name][0])
+    own = dict(config.get("text_config", config))
+    own |= {key: own[key] | value if isinstance(value, dict) else value for key, value in changes.items()}
+    return config | {"text_config": own} if "text_config" in config else own
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("kimi-linear", {"mla_use_nope": False}, "mla_use_nope = False"),
+        ("kimi-linear", {"moe_renormalize": False}, "moe_renormalize = False"),
+        ("kimi-linear", {"moe_router_activation_func": "softmax"}, "moe_router_activation_func = 'softmax'"),
+        ("kimi-linear", {"num_expert_group": 4}, "num_expert_group = 4"),
+        ("kimi-linear", {"num_experts": None}, "num_experts is missing"),
+        ("kimi-linear", {"num_experts_per_token": 13}, "num_experts_per_token is 13"),
+        ("kimi-linear", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ("kimi-linear", {"linear_attn_config": {"kda_layers": [0, 2, 4]}}, "kda_layers and .* each of 1 to 5 once"),
+        ("kimi-linear", {"linear_attn_config": {"kda_layers": "135"}}, "kda_layers must be a list"),
+        ("kimi-linear", {"linear_attn_config": {"num_heads": None}}, "num_heads is missing"),
+        ("kimi-linear", {"linear_attn_config": {"short_conv_kernel_size": 1}}, "short_conv_kernel_size = 1"),
+        ("kimi-k3", {"linear_attn_config": {"gate_lower_bound": 5}}, "gate_lower_bound must be a negative number"),
+        ("kimi-k3", {"activation_situ_linear_beta": None}, "activation_situ_linear_beta is missing"),
+        ("kimi-k3", {"num_experts_per_token": 1}, "num_experts_per_token = 1"),
+        ("kimi-k3.1", {"dsa_config": None}, "dsa_config is missing"),
+        ("kimi-k3.1", {"dsa_config": {"dsa_layers": [2]}}, "dsa_layers must be"),
+        ("kimi-k3.1", {"dsa_config": {"index_rope_dim": 64}}, "index_rope_dim = 64"),
+        ("kimi-k3.1", {"dsa_config": {"index_k_norm_type": "rmsnorm"}}, "index_k_norm_type = 'rmsnorm'"),
+        ("glm-5.3-flash", {"qk_rope_head_dim": 64}, "qk_rope_head_dim = 64"),
+        ("glm-5.3-flash", {"index_kpool": 3}, "index_kpool = 3"),
+        ("glm-5.3-flash", {"index_topk": 66}, "index_topk must be a multiple of 4"),
+        ("glm-5.3-flash", {"index_kpool_always_select_tail": False}, "index_kpool_always_select_tail = False"),
+        ("glm-5.3-flash", {"layer_types": ["sliding_attention"] * 5}, "layer_types holds 'sliding_attention'"),
+        ("glm-5.3-flash", {"indexer_types": ["full", *["shared"] * 4]}, "no choice to reuse"),
+        ("glm-5.3-flash", {"mhc": False}, "mhc = False"),
+    ],
+)
+def test_a_hybrid_that_cannot_be_served_names_its_field(name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        parse_config(hybrid(name, **changes))
+
+
+def test_kimi_linear_as_transformers_saves_it():
+    saved = {key: value for key, value in RELEASES["kimi-linear"][0].items() if key != "linear_attn_config"}
+    saved |= {"linear_num_heads": 4, "linear_head_dim": 32, "linear_conv_kernel_dim": 4}
+    saved |= {"layer_types": (["linear_attention", "full_attention"] * 3)[:5]}
+    saved["num_local_experts"] = saved.pop("n_routed_experts")
+    assert parse_config(saved) == parse_config(hybrid("kimi-linear"))

@@ -6,12 +6,17 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ascua.kernels import cpu
+from ascua.kernels.batch import Batch, StateBatch
+from ascua.server.engine.planner.memory import size_of
 from support import hybrids, releases
 from support.live import with_support
 from support.oracle import recorded
+from support.shapes import describe
 from support.stepping import TENTATIVE, TOKENS, Chunk, Request, Stepper, error_in_any_chunks, error_of, feed, text_of
 
 # K3.1 has all that K3 has, and K3 all that Kimi-Linear has but for the gate of low rank and the unbounded decay.
@@ -65,6 +70,19 @@ def test_a_denied_sequence_and_padding_store_nothing(stepper_of, name):
     before = jax.tree.map(np.array, stepper.pool)
     stepper.step([Chunk(1, 3, [5] * 9, 1, 2, 9, 1, snapshot_at=4, snapshot=5, may_write=False)])
     jax.tree.map(np.testing.assert_array_equal, stepper.pool, before)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_steps_temporaries_do_not_grow_with_states_or_slots(tmp_path, dtype):
+    kernels, config = cpu.kernels(), hybrids.published_config("glm-5.3-flash", releases.RELEASES["glm-5.3-flash"][0])
+    decoder = describe(tmp_path, config, kernels, dtype=dtype)[1]
+    column, pool = jnp.zeros(2, jnp.int32), decoder.cache.share(4, states=1000, slots=1000, tentative=4)
+    batch = Batch(jnp.arange(3), column, column, jnp.zeros((2, 2), jnp.int32), 2, StateBatch(*[column] * 6))
+    step = jax.jit(lambda pool, decoder, batch: decoder(batch.slots, batch, pool, kernels).pool, donate_argnums=0)
+    used = step.lower(pool, decoder, batch).compile().memory_analysis()
+    assert used.temp_size_in_bytes < min(map(size_of, jax.tree.leaves((pool.states, pool.scratch)))) / 2
 
 
 @pytest.mark.slow

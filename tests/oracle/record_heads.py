@@ -1,6 +1,7 @@
-"""Records what the draft heads of support/heads.py propose, according to transformers. It needs what record.py does:
+"""Records what the draft heads of support/heads.py propose, according to transformers. It needs what
+record_hybrids.py does:
 
-PYTHONPATH=..:tests python tests/oracle/record_heads.py
+PYTHONPATH=..:tests python tests/oracle/record_heads.py [NAME ...]
 
 Row t of a head takes the embedding of token t+1 and the target's state at t. No cache is kept: each draft step adds
 a row and computes all of them again.
@@ -8,19 +9,22 @@ a row and computes all of them again.
 
 import itertools
 import json
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
 from record import correct_latent_norms
+from record_hybrids import load_in_transformers
 from safetensors.numpy import save_file
 from transformers.modeling_layers import MtpModel
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 from transformers.models.llama import modeling_llama as llama
 
-from support import heads, releases, tiny
+from support import heads, hybrids, releases, tiny
 
 STEPS, STRIDE, MARGIN = 3, 4, 0.01
 # The layers whose inputs are read. SGLang takes the nested ids for outputs, and vLLM the top-level ones for inputs.
@@ -94,6 +98,30 @@ class NativeMtp(Mtp):
         output = self.native.forward_layer(0, states, torch.arange(tokens.shape[1])[None], None, input_ids=tokens)
         torch.testing.assert_close(output, super().step(tokens, states)[1], atol=1e-4, rtol=0)
         return self.native.shared_head(output[0, -1]), output
+
+
+class FlashMtp(Mtp):
+    """transformers' layer after the last, with its connections to the four streams made plain."""
+
+    def __init__(self, folder, name):
+        self.config = releases.RELEASES[name][0] | heads.MTP[name]
+        self.vocabulary, prefix = range(self.config["vocab_size"]), f"model.layers.{self.config['num_hidden_layers']}."
+        whole = load_in_transformers(folder, name, {})
+        self.target = SimpleNamespace(model=whole.model.language_model, lm_head=whole.lm_head)
+
+        layer = {key.removeprefix(prefix): weight for key, weight in heads.make_mtp(name)[1].items()}
+        self.own = {key: torch.tensor(layer.pop(f"{key}.weight")) for key in ("enorm", "hnorm", "eh_proj")}
+        single = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"], "hc_mult": 1}
+        single |= {"layer_types": ["deepseek_sparse_attention"], "linear_attn_config": {}}
+        weights = {"model.norm.weight": layer.pop("shared_head.norm.weight")}
+        weights |= {f"model.layers.0.{key}": weight for key, weight in layer.items()}
+        (folder / "head").mkdir()
+        self.head = SimpleNamespace(
+            model=load_in_transformers(folder / "head", name, single, weights).model.language_model
+        )
+        (block,) = self.head.model.layers
+        block.attn_hc.forward = block.ffn_hc.forward = lambda x: (torch.ones(1), torch.ones(1, 1), x[:, :, 0])
+        block.self_attn.indexer.register_forward_hook(self.share_selection)
 
 
 class EagleLayer(torch.nn.Module):
@@ -189,11 +217,12 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
-    cases = {}
-    for name in heads.CASES:
+    path = Path(__file__).with_name("heads.json")
+    cases = json.loads(path.read_text())["cases"] if sys.argv[1:] else {}
+    for name in sys.argv[1:] or heads.CASES:
         native = name in heads.MTP and releases.RELEASES[name][0]["model_type"].startswith("glm4")
-        kind = NativeMtp if native else Mtp if name in heads.MTP else Eagle
+        kind = NativeMtp if native else FlashMtp if name in hybrids.NAMES else Mtp if name in heads.MTP else Eagle
         with tempfile.TemporaryDirectory() as folder:
             cases[name] = record(kind(Path(folder), name))
     recorded = {"transformers": transformers.__version__, "cases": cases}
-    Path(__file__).with_name("heads.json").write_text(json.dumps(recorded, separators=(",", ":")) + "\n")
+    path.write_text(json.dumps(recorded, separators=(",", ":")) + "\n")

@@ -29,11 +29,11 @@ from support import hybrids, releases, tiny
 SMALL_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 
 
-def load_in_transformers(folder, name, changes):
+def load_in_transformers(folder, name, changes, other_weights=()):
     config = hybrids.published_config(name, releases.RELEASES[name][0] | changes | {"dtype": "float32"})
     config.pop("quantization_config", None)
     (folder / "config.json").write_text(json.dumps(config | {"vision_config": SMALL_TOWER | {"out_hidden_size": 8}}))
-    weights = releases.make_release(name, **changes)[1]
+    weights = releases.make_release(name, **changes)[1] | dict(other_weights)
     save_file({hybrids.published_name(name, key): weights[key] for key in weights}, folder / "model.safetensors")
     kind = flash.Glm5NextForConditionalGeneration if name.startswith("glm") else transformers.KimiLinearForCausalLM
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}

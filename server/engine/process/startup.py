@@ -21,9 +21,10 @@ from ....kernels.choose import choose_kernels, hopper_kernels, verified
 from ....kernels.delta_rule import DeltaHeads
 from ....kernels.grouped_matmul.activation import Activation
 from ....kernels.weights import Storage
-from ....model.config import Config
+from ....model.config import Blocks, Config
 from ....model.decoder import Decoder
 from ....model.layers.experts import router_of
+from ....model.layers.residual import mixer_of
 from ....model.step import attention_heads, delta_heads, expanded_heads, index_heads
 from ....sharding.devices import Devices
 from ...logs import progress_bar
@@ -154,4 +155,5 @@ def needs_of(decoder: Decoder, config: Config | None = None) -> Needs:
     heads, router = attention_heads(config, layout), config.routing and router_of(config.routing)
     expanded, gate = expanded_heads(config, layout), Activation(config.gate_limit, config.gate_bounds)
     delta = config.delta and DeltaHeads(delta_heads(config.delta, layout).share, config.delta.dim)
-    return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index_heads(config), router, expanded, gate, delta)
+    index, residual = index_heads(config), (mixer_of(config), config.hidden * isinstance(config.residual, Blocks))
+    return Needs(decoder.dtype, decoder.kv_dtype, heads, matrices, index, router, expanded, gate, delta, *residual)
