@@ -10,10 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ascua.checkpoints.describe import describe_decoder, shard_decoder
+from ascua.checkpoints.folder import read_config
+from ascua.checkpoints.load import fill_decoder
+from ascua.checkpoints.opening import open_with_mtp
 from ascua.kernels import cpu
 from ascua.kernels.batch import Batch, StateBatch
 from ascua.server.engine.planner.memory import size_of
-from support import hybrids, releases
+from ascua.sharding.devices import Devices
+from ascua.sharding.mesh import Mesh
+from ascua.sharding.rules import RULES
+from support import heads, hybrids, releases
 from support.live import with_support
 from support.oracle import recorded
 from support.shapes import describe
@@ -73,8 +80,39 @@ def test_a_denied_sequence_and_padding_store_nothing(stepper_of, name):
 
 
 @pytest.mark.slow
+def test_flashs_mtp_layer_drafts_as_its_oracle_does(tmp_path):
+    folder, kernels = heads.write_case(tmp_path, "glm-5.3-flash")[0], cpu.kernels()
+    checkpoint, config, _ = open_with_mtp(folder, read_config(folder))
+    decoder = shard_decoder(describe_decoder(checkpoint, config, {}, "float32", "float32"), Mesh(), RULES, kernels)
+    fill_decoder(decoder, checkpoint, kernels, Devices(jax.devices()[:1]), lambda share: None)
+    run, size, may_write = recorded("heads")["cases"]["glm-5.3-flash"][0], 13, jnp.ones(1, bool)  # chunks cut pools
+
+    def batch(end, rows):
+        return Batch(jnp.array([0, rows]), jnp.array([end]), jnp.array([0]), jnp.arange(4)[None], rows)
+
+    @jax.jit
+    def extend(decoder, pool, tokens, end):
+        passed = decoder(tokens[:-1], batch(end, size), pool, kernels)
+        drafted, pool = decoder.draft(tokens[1:], passed.states, batch(end, size), passed.pool, kernels, may_write)
+        return jax.tree.map(lambda rows: rows[-1:], drafted), pool
+
+    @jax.jit
+    def draft(decoder, pool, residual, first, token, end):
+        logits, states = decoder.draft_logits(residual, jnp.int32(1), kernels)
+        return logits, *decoder.draft(token[None], states, batch(end, 1), pool, kernels, may_write, first)
+
+    pool, text, length = decoder.cache.empty(4, 1, 1, 4), np.array([*run["prompt"], run["token"]]), len(run["prompt"])
+    for end in range(size, length + 1, size):
+        drafted, pool = extend(decoder, pool, text[end - size : end + 1], end)
+    first = np.array([length - 1]), drafted
+    for end, (token, want) in enumerate(zip(run["drafts"], run["logits"], strict=True), length + 1):
+        logits, drafted, pool = draft(decoder, pool, drafted.residual, first, token, end)
+        np.testing.assert_allclose(logits[0, ::4], want, rtol=0, atol=0.002)
+
+
+@pytest.mark.slow
 @pytest.mark.optimised
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)])
 def test_a_steps_temporaries_do_not_grow_with_states_or_slots(tmp_path, dtype):
     kernels, config = cpu.kernels(), hybrids.published_config("glm-5.3-flash", releases.RELEASES["glm-5.3-flash"][0])
     decoder = describe(tmp_path, config, kernels, dtype=dtype)[1]
@@ -86,7 +124,7 @@ def test_a_steps_temporaries_do_not_grow_with_states_or_slots(tmp_path, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", hybrids.ODD)
+@pytest.mark.parametrize("name", ["glm-5.3-flash", pytest.param("kimi-k3.1", marks=pytest.mark.exhaustive)])
 def test_other_sizes(tmp_path, name):
     folder = releases.write_release(tmp_path, name, **hybrids.ODD[name])
     assert error_in_any_chunks(Stepper(folder, most_replayed=2 * TENTATIVE), f"{name}-odd") < 0.002

@@ -60,6 +60,7 @@ MTP = {  # a release, and the changes to its config
     "glm-4.7-flash": {},
     "glm-5": {},
     "glm-5.2": {"index_share_for_mtp_iteration": True},
+    "glm-5.3-flash": {"index_share_for_mtp_iteration": True},
 }
 EAGLE_TARGET = "kimi-k2.5"
 EAGLE = {  # the head's config, its layer's name, and the target's depth
@@ -67,7 +68,7 @@ EAGLE = {  # the head's config, its layer's name, and the target's depth
     "eagle3.1-mla": (EAGLE_3_1, "layers.0", 6),
     "eagle3-llama": (EAGLE_LLAMA, "midlayer", 8),
 }
-CASES = [*MTP, *EAGLE]
+CASES = [name for name in (*MTP, *EAGLE) if name != "glm-5.3-flash"]  # model/test_hybrids.py has that one
 
 
 def random_tensors(shapes, rng):
