@@ -103,6 +103,11 @@ def result_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(_Swizzle(128),) if can_swizzle else ())
 
 
+def load(source: Ref, layout: Layout) -> jax.Array:
+    """It may meet bank conflicts, or read global memory."""
+    return plgpu.load(source, layout=layout, optimized=False)
+
+
 def store(target: Ref, values: jax.Array, conflict_free: bool) -> None:
     """With `conflict_free`, a store that would meet bank conflicts does not compile."""
     if conflict_free or not hasattr(plgpu, "store"):  # jax 0.11 has none, and checks only tiled buffers
@@ -188,6 +193,11 @@ def full(shape: tuple[int, ...], value: float, layout: Layout) -> jax.Array:
 def spread(values: jax.Array, shape: tuple[int, ...], layout: Layout) -> jax.Array:
     """One value for each row, repeated along it."""
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), layout)
+
+
+def across(values: jax.Array, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+    """One value for each column, repeated down it."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (1,)), layout)
 
 
 def multiply_add(start: jax.Array, left: jax.Array | Ref, right: Ref) -> Any:

@@ -16,6 +16,7 @@ from .norm import RowNorm
 from .paged_attention import Heads
 from .pages import PAGE_SIZE, Pages
 from .prefill_attention import ExpandedHeads, Expansion
+from .read_streams import Gates, Mixer
 from .rotation import Rotation
 from .routing import Router
 from .stream_weights import Mixer
@@ -271,3 +272,12 @@ def random_delta_rows(
     for array in arrays:
         array[int(runs.starts[-1]) :] = np.nan
     return Rows(*map(jnp.asarray, arrays, [dtype] * 3 + [jnp.float32] * 2))
+
+
+def random_streams(rng: np.random.Generator, tokens: int, mixer: Mixer) -> tuple[jax.Array, Gates]:
+    """With two layers of gates, in GLM-5.3-Flash's types."""
+    values = mixer.streams * mixer.hidden
+    streams = rng.normal(size=(tokens, mixer.streams, mixer.hidden)) * rng.uniform(0.01, 10, (tokens, mixer.streams, 1))
+    projections = jnp.asarray(rng.normal(0, values**-0.5, (2, mixer.width, values)), jnp.bfloat16)
+    others = rng.uniform(0.5, 2, (2, 3)), rng.normal(size=(2, mixer.width))
+    return jnp.asarray(streams, jnp.float32), Gates(projections, *(jnp.asarray(each, jnp.float32) for each in others))

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
-from ..mosaic import WGMMA_ROWS, Layout, Ref
+from ..mosaic import WGMMA_ROWS, Layout, Ref, load
 from . import EPS, WIDTH
 from .schedule import LEGS, Schedule
 
@@ -45,15 +44,6 @@ class Item(NamedTuple):
         source = schedule.sources[self.run]
         state = lax.cond(source >= 0, lambda: load(part(source), layout), lambda: mosaic.full((HALF, WIDTH), 0, layout))
         lax.fori_loop(0, LEGS, take_leg, state)
-
-
-def load(source: Ref, layout: Layout) -> jax.Array:
-    return plgpu.load(source, layout=layout, optimized=False)
-
-
-def across(row: Ref, shape: tuple[int, ...], layout: Layout) -> jax.Array:
-    """The same values in every row."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(load(row, layout.reduce(0)), shape, (1,)), layout)
 
 
 def unit(rows: jax.Array, layout: Layout) -> jax.Array:

@@ -20,10 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
-from ..mosaic import Interpret, Ref
+from ..mosaic import Interpret, Ref, load
 from . import WIDTH, Rows
 from .chunked import CHUNK, FASTEST_DECAY, Chunk
-from .hopper_items import HALF, HALVES, load, unit
+from .hopper_items import HALF, HALVES, unit
 
 BLOCKS_PER_SM = 2
 MATRIX, PER_ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)

@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
-from ..mosaic import GATHERED, PLACES, Interpret, Ref
+from ..mosaic import GATHERED, PLACES, Interpret, Ref, across, load
 from . import WIDTH, Rows
-from .hopper_items import HALF, HALVES, Item, across, load, unit
+from .hopper_items import HALF, HALVES, Item, unit
 from .schedule import LEGS, Schedule
 
 MOST_WARPGROUPS = 4  # of a block, which leaves a thread 128 registers
@@ -88,11 +88,14 @@ class _Rows:
     def add(self, row: jax.Array, state: jax.Array) -> jax.Array:
         staged, place = self.staged, lax.rem(row - self.first, STAGED)
         pl.when(place == 0)(lambda: self.stage(row))
-        key = across(staged.keys.at[place], state.shape, STATE)
-        state *= across(staged.log_decays.at[place], state.shape, STATE)
+        query, key, decay = (
+            across(load(each.at[place], STATE.reduce(0)), state.shape, STATE)
+            for each in (staged.queries, staged.keys, staged.log_decays)
+        )
+        state *= decay
         update = (load(staged.values.at[place], STATE.reduce(1)) - (state * key).sum(axis=1)) * staged.betas[place]
         state += mosaic.spread(update, state.shape, STATE) * key
-        result = (state * across(staged.queries.at[place], state.shape, STATE)).sum(axis=1)
+        result = (state * query).sum(axis=1)
         target = self.out.at[row, self.item.head, mosaic.aligned(self.item.half * HALF, HALF, HALF)]
         mosaic.store(target, result.astype(target.dtype), conflict_free=False)
         return state

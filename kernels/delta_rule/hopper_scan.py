@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .. import mosaic
 from ..mosaic import Interpret, Ref, Ring
 from .chunked import CHUNK, Chunk
-from .hopper_items import HALF, HALVES, Item, across
+from .hopper_items import HALF, HALVES, Item
 from .hopper_prepare import MATRIX, SHAPES, Spans
 from .schedule import LEGS, Schedule
 
@@ -118,7 +118,7 @@ def _meet(chunk: Chunk, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The rows' results as [values, rows], and the state after them."""
     starts = plgpu.load(chunk.updates, layout=MATRIX).astype(jnp.float32), mosaic.full((HALF, CHUNK), 0, MATRIX)
     updates, results = _add_products(starts, state, [each.transpose((1, 0)) for each in (chunk.erasers, chunk.queries)])
-    state *= across(chunk.decays, state.shape, MATRIX)
+    state *= mosaic.across(mosaic.load(chunk.decays, MATRIX.reduce(0)), state.shape, MATRIX)
     return _add_products((results, state), updates, [chunk.scores.transpose((1, 0)), chunk.keys])
 
 
