@@ -12,9 +12,9 @@ from .page_rounding import RoundPages
 from .page_rounding.reference import round_pages
 from .paged_attention import PagedAttention
 from .prefill_attention import PrefillAttention, take_none
+from .read_streams import ReadStreams
 from .routing import ChooseExperts, SortByExpert
 from .sparse_attention import SparseAttention
-from .stream_weights import StreamWeights
 from .token_selection import TokenSelection
 from .weights import Weights
 
@@ -34,7 +34,7 @@ class Kernels:
     prefill_attention: PrefillAttention = take_none
     sparse_attention: SparseAttention
     depth_attention: DepthAttention
-    stream_weights: StreamWeights
+    read_streams: ReadStreams
     token_selection: TokenSelection
     delta_rule: DeltaRule
     round_pages: RoundPages = round_pages

@@ -23,8 +23,8 @@ from .latent_attention import LatentHeads
 from .paged_attention import Heads
 from .prefill_attention import ExpandedHeads
 from .prefill_attention import reference as prefill_reference
+from .read_streams import Mixer
 from .routing import Router
-from .stream_weights import Mixer
 from .token_selection import IndexHeads
 from .weights import Storage
 
@@ -69,7 +69,7 @@ def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
     if needs.delta:
         measures["delta_rule"] = _delta_error
     if needs.mixer:
-        measures["stream_weights"] = _streams_error
+        measures["read_streams"] = _streams_error
     if needs.bank_width:
         measures["depth_attention"] = _depth_error
     return {operation: functools.partial(measure, needs) for operation, measure in measures.items()}
@@ -218,10 +218,11 @@ def _streams_error(needs: Needs, kernels: Kernels) -> float:
     mixer = needs.mixer
     assert mixer
 
-    def weigh(each: Kernels, *inputs: jax.Array) -> jax.Array:
-        return each.stream_weights(*inputs, jnp.int32(1), mixer)
+    def read(each: Kernels, streams: jax.Array, gates: Any) -> tuple[jax.Array, jax.Array]:
+        return each.read_streams(streams, gates, jnp.int32(1), mixer)
 
-    return row_error(*_both(weigh, kernels, *samples.random_products(np.random.default_rng(0), 24, mixer)))
+    results = _both(read, kernels, *samples.random_streams(np.random.default_rng(0), 24, mixer))
+    return float(np.max([row_error(*pair) for pair in zip(*results, strict=True)]))
 
 
 def _depth_error(needs: Needs, kernels: Kernels) -> float:

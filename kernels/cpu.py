@@ -16,9 +16,9 @@ from .latent_attention.cpu import latent_attention
 from .native.build import THIS_CPU, BuildError, build
 from .page_rounding.cpu import round_pages
 from .paged_attention.cpu import paged_attention
+from .read_streams.reference import read_streams
 from .routing.reference import choose_experts, sort_by_expert
 from .sparse_attention.cpu import sparse_attention
-from .stream_weights.reference import stream_weights
 from .token_selection.cpu import token_selection
 
 __all__ = ["BuildError", "kernels"]
@@ -49,7 +49,7 @@ def kernels(target: Sequence[str] = THIS_CPU) -> Kernels:
         latent_attention=partial(latent_attention, register("latent_attention")),
         sparse_attention=partial(sparse_attention, register("sparse_attention")),
         depth_attention=depth_attention,
-        stream_weights=stream_weights,
+        read_streams=read_streams,
         token_selection=partial(token_selection, register("token_selection")),
         round_pages=partial(round_pages, register("round_pages")),
         delta_rule=partial(delta_rule, register("delta_rule")),

@@ -17,10 +17,10 @@ from .latent_attention.hopper import latent_attention
 from .mosaic import SMS
 from .paged_attention.hopper import paged_attention
 from .prefill_attention.hopper import prefill_attention
+from .read_streams.hopper import read_streams
 from .routing.hopper_choose import choose_experts
 from .routing.hopper_sort import sort_by_expert
 from .sparse_attention.hopper import sparse_attention
-from .stream_weights.hopper import stream_weights
 from .token_selection.hopper import token_selection
 
 # The interpreter runs blocks one after another. A few are quicker, and give each block several items of work.
@@ -48,7 +48,7 @@ def kernels(interpret: bool = False) -> Kernels:
         prefill_attention=partial(prefill_attention, **options),
         sparse_attention=_jitting(partial(sparse_attention, **options)),
         depth_attention=jax.jit(partial(depth_attention, **options)),
-        stream_weights=jax.jit(partial(stream_weights, **options), static_argnums=5),
+        read_streams=jax.jit(partial(read_streams, **options), static_argnums=3),
         token_selection=_jitting(partial(token_selection, **options)),
         delta_rule=_jitting(partial(delta_rule, **options)),
     )

@@ -10,9 +10,9 @@ from .grouped_matmul import unfused
 from .grouped_matmul.reference import arrange, grouped_matmul
 from .latent_attention.reference import latent_attention
 from .paged_attention.reference import paged_attention
+from .read_streams.reference import read_streams
 from .routing.reference import choose_experts, sort_by_expert
 from .sparse_attention.reference import sparse_attention
-from .stream_weights.reference import stream_weights
 from .token_selection.reference import token_selection
 
 _GROUPED_MATMUL = partial(unfused.grouped_matmul, grouped_matmul)
@@ -30,7 +30,7 @@ def kernels() -> Kernels:
         latent_attention=latent_attention,
         sparse_attention=sparse_attention,
         depth_attention=depth_attention,
-        stream_weights=stream_weights,
+        read_streams=read_streams,
         token_selection=token_selection,
         delta_rule=delta_rule,
     )

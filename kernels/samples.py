@@ -19,7 +19,6 @@ from .prefill_attention import ExpandedHeads, Expansion
 from .read_streams import Gates, Mixer
 from .rotation import Rotation
 from .routing import Router
-from .stream_weights import Mixer
 from .token_selection import IndexHeads
 from .weights import FP8_BLOCK, INT4_GROUP, MXFP4_GROUP, NVFP4_GROUP, Format, Weights
 
@@ -210,18 +209,6 @@ def random_logits(rng: np.random.Generator, tokens: int, router: Router) -> tupl
     """With two layers' biases, if the router takes any."""
     biases = jnp.asarray(rng.normal(0, 0.1, (2, router.experts)), jnp.float32) if router.sigmoid_scale else None
     return jnp.asarray(rng.normal(size=(tokens, router.experts)), jnp.float32), biases
-
-
-def random_products(rng: np.random.Generator, tokens: int, mixer: Mixer) -> list[jax.Array]:
-    """With the streams' sums of squares, and two layers' scales and bases."""
-    sizes, products = rng.uniform(0.1, 10, tokens), rng.normal(size=(tokens, mixer.width + 8))
-    arrays = (
-        products * sizes[:, None],
-        mixer.values * sizes**2,
-        rng.normal(size=(2, 3)),
-        rng.normal(size=(2, mixer.width)),
-    )
-    return [jnp.asarray(array, jnp.float32) for array in arrays]
 
 
 def random_bank(

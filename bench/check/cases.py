@@ -8,6 +8,7 @@ from ...kernels.delta_rule import WIDTH, DeltaHeads
 from ...kernels.grouped_matmul.activation import SWIGLU, Activation
 from ...kernels.latent_attention import LatentHeads
 from ...kernels.paged_attention import Heads
+from ...kernels.read_streams import Mixer
 from ...kernels.routing import Router
 from ...kernels.token_selection import IndexHeads
 from ...kernels.weights import Format
@@ -22,6 +23,7 @@ from .kernel import KernelCase, Size
 from .matmul import ByHead, Matmul
 from .prefill import PrefillAttention
 from .routing import Choosing, Sorting
+from .streams import Reading
 from .workers import Case
 
 GPUS = 8
@@ -119,6 +121,13 @@ def delta(model: str, tp: int, runs: int, length: int) -> DeltaCase:
     return DeltaCase(name, heads, runs, length, DECODE if is_decode else PREFILL)
 
 
+def reading(tokens: int) -> KernelCase:
+    """GLM-5.3-Flash's residual streams."""
+    mixer, size = Mixer(4, 4096, 20, 1e-6, 1e-5), DECODE if tokens <= MOST_STREAMS else PREFILL
+    elements = size.calls * mixer.width * mixer.streams * mixer.hidden
+    return KernelCase(f"streams flash {tokens} tokens", Reading(mixer, tokens), size._replace(elements=elements))
+
+
 def routing(model: str, tokens: int, ep: int) -> list[KernelCase]:
     config, layers = MODELS[model], DECODE.calls
     router = Router(config["n_routed_experts"], config["num_experts_per_tok"], config["routed_scaling_factor"])
@@ -161,6 +170,7 @@ def real_cases() -> list[Case]:
         write("kimi", "fp8", 64),
         *routing("kimi", 64, ep=8),
         delta("k3", 16, 1, CHUNK),
+        reading(64),
         engine("kimi", "tp", "fp8"),
         drafting("glm-5.2", "mtp", layers=1),
         drafting("kimi", "eagle3", layers=1),
@@ -175,6 +185,8 @@ def real_cases() -> list[Case]:
         delta("k3", 16, 1, 2),
         delta("flash", GPUS, 32, 8),
         delta("kimi-linear", 1, 2, CHUNK),
+        reading(1),
+        reading(CHUNK),
         write("glm-5.2", "fp8", 64),
         write("kimi", "bf16", CHUNK),
         *routing("glm-5.2", 8192, ep=1),
@@ -236,6 +248,7 @@ def small_cases() -> list[Case]:
         KernelCase("expanded fp8", PrefillAttention("fp8", 1, 256, 260, kimi_heads(64)), SMALL),
         WriteCase("write fp8", latent, "fp8", 3, SMALL),
         DeltaCase("delta", DeltaHeads(1, WIDTH), 1, 3, SMALL),
+        KernelCase("streams", Reading(Mixer(4, 1024, 2, 1e-6, 1e-5), 1), SMALL),
         kimi,
         replace(kimi, name="drafts glm-5.2 mtp", config=glm, speculate="mtp"),
     ]

@@ -13,7 +13,7 @@ from .drafting import with_drafts
 from .targets import judge_targets
 from .workers import Json, run_cases
 
-MOST_WORKERS = 15  # each takes a core, and some 2 GB of the GPU while it waits
+MOST_WORKERS = 16  # each takes a core, and some 2 GB of the GPU while it waits
 
 
 def check(

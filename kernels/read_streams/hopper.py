@@ -84,7 +84,9 @@ def _logits(parts: Ref, scales: Ref, bases: Ref, mixer: Mixer) -> Matrix:
     *products, squares = (load(parts.at[index], PARTS.reduce(0)).sum() for index in range(mixer.width + 1))
     gain = lax.rsqrt(squares / (STREAMS * mixer.hidden) + mixer.norm_eps)
     gains = [gain * scales[part].astype(jnp.float32) for part in range(3)]
-    logits = [x * gains[min(index // STREAMS, 2)] + bases[index].astype(jnp.float32) for index, x in enumerate(products)]
+    logits = [
+        x * gains[min(index // STREAMS, 2)] + bases[index].astype(jnp.float32) for index, x in enumerate(products)
+    ]
     return [logits[first : first + STREAMS] for first in range(0, mixer.width, STREAMS)]
 
 

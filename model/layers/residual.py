@@ -12,11 +12,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from ...kernels.depth_attention import Depth
-from ...kernels.stream_weights import Mixer
-from ...sharding.layout import Shard
+from ...kernels.read_streams import Gates, Mixer
 from ..config import Blocks, Config, Streams
 from ..step import ForwardBatch, Position
-from .parameters import Linear, Norm, Source, Stack, Table
+from .parameters import Norm, Stack, Table
 
 Stream = Any  # a tree of arrays
 Write = Callable[[jax.Array], Stream]  # takes the sublayer's output
@@ -54,26 +53,22 @@ class HyperConnection(Connection):
         assert mixer
         self.mixer = mixer
         if name := {"attention": "hc_attn", "mlp": "hc_ffn"}.get(site):
-            width, inputs = self.mixer.width, self.mixer.values
-            source = Source(stack, ((f"{name}_fn", (Shard.of(width), Shard.of(inputs))),), "exact")
-            self.projection = Linear(source, inputs, width + -width % 16, 1)
+            width = mixer.width
+            self.projections = Table(stack, {f"{name}_fn": (width, mixer.streams * mixer.hidden)})
             self.scales, self.bases = Table(stack, {f"{name}_scale": (3,)}), Table(stack, {f"{name}_base": (width,)})
 
     def start(self, embeddings: jax.Array) -> Stream:
         return embeddings[:, None].repeat(self.mixer.streams, axis=1)
 
     def read(self, stream: Stream, at: Position, step: ForwardBatch) -> tuple[jax.Array, Write]:
-        flat, tables = stream.reshape(len(stream), -1), (each.values.get_value() for each in (self.scales, self.bases))
-        products = self.projection(flat.astype(self.dtype), at.stack, step.count, step.kernels, jnp.float32)
-        weights = step.kernels.stream_weights(
-            products, jnp.sum(stream * stream, axis=(1, 2)), *tables, at.stack, self.mixer
-        )
+        gates = Gates(*(each.values.get_value() for each in (self.projections, self.scales, self.bases)))
+        read, weights = step.kernels.read_streams(stream, gates, at.stack, self.mixer)
         streams = [stream[:, index] for index in range(self.mixer.streams)]
 
         def write(out: jax.Array) -> Stream:
-            return _add([weights[:, row, :, None] * each[:, None] for row, each in enumerate([out, *streams], 1)])
+            return _add([weights[:, row, :, None] * each[:, None] for row, each in enumerate([out, *streams])])
 
-        return _add([weights[:, 0, index, None] * each for index, each in enumerate(streams)]), write
+        return read, write
 
     def tap(self, stream: Stream, layers: int) -> jax.Array:
         return stream.mean(axis=1)
@@ -127,7 +122,7 @@ def connect(stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> Conne
 def mixer_of(config: Config) -> Mixer | None:
     if not isinstance(shape := config.residual, Streams):
         return None
-    return Mixer(shape.count, shape.count * config.hidden, shape.rounds, shape.eps, config.norm_eps)
+    return Mixer(shape.count, config.hidden, shape.rounds, shape.eps, config.norm_eps)
 
 
 def _add(terms: list[jax.Array]) -> jax.Array:
