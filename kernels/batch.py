@@ -51,6 +51,7 @@ class Batch:
     page_table: jax.Array  # [slots, most pages]: entries past a context's end are stale, but inside the pool
     tokens: int = field(metadata={"static": True})
     states: StateBatch | None = None  # None: StateBatch.all_sure
+    written: jax.Array | None = None  # [S]: tokens that the pages have already. Rows among them are not written again
 
     def sequence_of_rows(self) -> jax.Array:
         """[tokens]: the sequence that owns each row. Padding rows get the last one."""
@@ -65,7 +66,8 @@ class Batch:
     def places(self, pages: int, may_write: jax.Array | None) -> jax.Array:
         """[tokens]: page * PAGE_SIZE + offset. Padding, and sequences that `may_write` denies, go past the pool."""
         positions, sequences = self.positions(), self.sequence_of_rows()
-        writes = (positions >= 0) & (True if may_write is None else may_write[sequences])
+        first = 0 if self.written is None else self.written[sequences]
+        writes = (positions >= first) & (True if may_write is None else may_write[sequences])
         own = self.page_table[self.slots[sequences], positions // PAGE_SIZE]
         return jnp.where(writes, own, pages) * PAGE_SIZE + positions % PAGE_SIZE
 

@@ -38,6 +38,10 @@ class StateSpec(NamedTuple):
         history = jnp.zeros((*start, self.shape.taps - 1, 3, self.shape.dim), self.dtype)
         return States(jnp.zeros((*start, width, width), jnp.float32), history)
 
+    def block(self) -> States:
+        """A snapshot outside the pool, as shapes: [layers, 1, 1, heads, ...], like one page that is split by head."""
+        return jax.eval_shape(lambda: jax.tree.map(lambda array: array[:, None], self.states(1)))
+
     def logs(self, slots: int, tentative: int) -> jax.Array:
         """A row has the inputs of the three convolutions, of the decay and of beta."""
         heads, dim = self.heads.share, self.shape.dim
@@ -118,11 +122,12 @@ class CacheSpec:
 
     @property
     def whole(self) -> "CacheSpec":
-        """With its pages as one device alone would have them."""
+        """As one device alone would have it."""
         parts = self._undealt().parts
         if self.heads:
             parts["kv"] = (kv := parts["kv"])._replace(row=(kv.row[0], self.heads.size, *kv.row[2:]))
-        return replace(self, parts=parts, heads=None, copies=1, draft=self.draft and self.draft.whole)
+        state = self.state and self.state._replace(heads=Shard.of(self.state.heads.size))
+        return replace(self, parts=parts, heads=None, copies=1, draft=self.draft and self.draft.whole, state=state)
 
     def _undealt(self) -> "CacheSpec":
         parts = {name: part._replace(ways=1) for name, part in self.parts.items()}

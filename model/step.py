@@ -41,6 +41,14 @@ class Pool(NamedTuple):
     states: States | None = None
     scratch: Scratch | None = None
 
+    @property
+    def pages(self) -> "Pool":
+        return Pool(self.kv, self.index_keys, self.draft and self.draft.pages)
+
+    def with_pages(self, pages: "Pool") -> "Pool":
+        draft = self.draft and pages.draft and self.draft.with_pages(pages.draft)
+        return self._replace(kv=pages.kv, index_keys=pages.index_keys, draft=draft)
+
 
 class Choice(NamedTuple):
     """The tokens that an indexer chose, of those on this device."""

@@ -120,7 +120,12 @@ def _bytes_by_kind(candidate: Candidate) -> dict[str, int]:
         )
         kind = "experts" if holder.source.role == "experts" else kind
         sizes["draft head" if _is_of_head(holder, decoder) else kind] += own_size(holder)
-    return dict(sizes.most_common()) | {"working": candidate.footprint.working, "KV pool": candidate.footprint.pool}
+    states = {"states": candidate.footprint.states} if candidate.footprint.states else {}
+    return (
+        dict(sizes.most_common())
+        | states
+        | {"working": candidate.footprint.working, "KV pool": candidate.footprint.pool}
+    )
 
 
 def _tensors(decoder: Decoder) -> list[Json]:

@@ -138,6 +138,8 @@ class TierStats:
     used_bytes: int = 0
     loaded_tokens: int = 0
     saved_tokens: int = 0
+    loaded_snapshots: int = 0
+    saved_snapshots: int = 0
     faults: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_FAULTS, 0))
 
 

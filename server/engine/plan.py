@@ -19,16 +19,22 @@ INT_COLUMNS = ("top_k", "seed_low", "seed_high", "earliest_stop", "biased", "lis
 LONGEST_COLUMN = len(FLOAT_COLUMNS) + len(INT_COLUMNS)  # the length at which the request ends
 NONCE_COLUMN, BROKEN_COLUMN = LONGEST_COLUMN + 1, LONGEST_COLUMN + 2  # for the page tags
 FOLLOWING_COLUMN = BROKEN_COLUMN + 1  # the prompt's token after this step's chunk, for a draft head
+# For recurrent state: the tokens in it, its index and its name, which the device advances; and a snapshot to take.
+FOLDED_COLUMN, SOURCE_COLUMN, SOURCE_NAME_COLUMN = range(FOLLOWING_COLUMN + 1, FOLLOWING_COLUMN + 4)
+SNAPSHOT_COLUMN, SNAPSHOT_AT_COLUMN = SOURCE_NAME_COLUMN + 1, SOURCE_NAME_COLUMN + 2
+WRITTEN_COLUMN = SNAPSHOT_AT_COLUMN + 1  # tokens whose pages it was given, though its state may not have them yet
 # The device advances these: the request's tokens so far, how many drafts it has, its last token, and the drafts.
-LENGTH_COLUMN, OFFERED_COLUMN, LAST_COLUMN, DRAFTS_COLUMN = range(FOLLOWING_COLUMN + 1, FOLLOWING_COLUMN + 5)
+LENGTH_COLUMN, OFFERED_COLUMN, LAST_COLUMN, DRAFTS_COLUMN = range(WRITTEN_COLUMN + 1, WRITTEN_COLUMN + 5)
 MAX_LISTED = MAX_BIASED_TOKENS + MAX_STOP_TOKENS + 4  # the server itself may ban a few
 TOKENS_COLUMN = DRAFTS_COLUMN + MAX_DRAFTS  # those with a bias, and then the stop tokens
 BIASES_COLUMN = TOKENS_COLUMN + MAX_LISTED
 PAGES_COLUMN = BIASES_COLUMN + MAX_LISTED  # each entry of the page table, followed by its expected tag
 TAG_COLUMN = -1  # a write to it names a page, and not a slot
+NAME_COLUMN, COUNT_COLUMN = -2, -3  # and to these a state, for the two parts of its tag
 
 SPILLED_WRITES = 8192  # in each extra upload, when a step has more writes than its own holds
 TIER_BLOCKS = 12  # the most on their way from the tiers, and the most on their way to any one of them
+TIER_SNAPSHOTS = 2  # likewise
 SCORED_ROWS = 64  # prompt rows whose logits exist at once
 
 
@@ -49,6 +55,7 @@ class Limits:
     cp: int = 1  # a request's page i is on device i mod cp, and so is the pool's
     role: str = "both"
     block_pages: int = 0  # that travel together, between pools or to and from the tiers
+    snapshots: int = 0  # of recurrent state, which a model has if there are any
     has_tiers: bool = False
     drafts: int = 0  # the most that a request verifies in a step
     head_drafts: int = 0  # how many of those a draft head makes. Any more are from n-grams
@@ -66,6 +73,15 @@ class Limits:
     @functools.cached_property
     def row_buckets(self) -> list[int]:
         return self._buckets(self.sampled_rows)
+
+    @property
+    def states(self) -> int:
+        return self.snapshots and self.slots + self.snapshots
+
+    @property
+    def replayed_drafts(self) -> int:
+        """The most that a step's requests may have had in their last steps, as recurrent layers run those again."""
+        return self.sampled_rows + self.drafts
 
     @property
     def decode_buckets(self) -> list[int]:
@@ -131,6 +147,11 @@ class Move:
     kv_dtype: str  # that an export converts to
     upload: np.ndarray  # [ranks, move_size]: the slot, `first`, `count`, and an import's stamps and token ids
     is_tiered: bool = False
+    is_snapshot: bool = False  # the state after `first` pages. Its upload is [ranks, 3]: a Snapshot, or -1
+
+    @property
+    def cargo(self) -> str:
+        return "snapshot" if self.is_snapshot else "pages"
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,25 @@ class Transfer:
     credit: int = 0  # blocks that may go before more are fetched
     is_tiered: bool = False  # an import of whole pages, from the tiers
     landed: dict[int, int] = field(default_factory=dict)  # an import's staged blocks: their first pages and counts
+    awaits_snapshot: bool = False  # it comes last, as a block of no pages that begins where it stands
+
+    @property
+    def is_done(self) -> bool:
+        return self.next == self.end and not self.awaits_snapshot
+
+
+@dataclass(slots=True)
+class Recurrent:
+    """What kv_cache/snapshots.py keeps of a request. Places are counts of pages."""
+
+    folded: int = 0  # the most tokens that its state has once the steps that were sent have run
+    is_starting: bool = False  # no step has it yet
+    held: Page | None = None  # the snapshot that it starts from, or that it exports
+    held_at: int = 0
+    taking: Page | None = None
+    taking_at: int = 0
+    last: bytes = b""  # that it took
+    wanted: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False, slots=True)
@@ -58,11 +77,13 @@ class Sequence:
     is_decoding: bool = False
     steps_in_flight: int = 0
     tokens_in_flight: int = 0
+    rows: int = 0  # that its last step samples
 
     slot: int | None = None
     pages: list[Page] = field(default_factory=list)
     nonce: int = 0  # new with each slot
     stamped: int = 0  # pages
+    states: Recurrent = field(default_factory=Recurrent)
     cached_tokens: int = 0  # when it was first admitted
     incoming: Transfer | None = None  # until it ends, the request holds its slot but computes nothing
     outgoing: Transfer | None = None  # such a request draws no token

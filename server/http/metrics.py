@@ -174,6 +174,8 @@ class Metrics:
             "used_bytes": GaugeMetricFamily("ascua:tier_used_bytes", "Of the pages that a tier holds", labels=labels),
             "loaded_tokens": counter("ascua:tier_loaded_tokens", "Tokens whose pages came from it", labels=labels),
             "saved_tokens": counter("ascua:tier_saved_tokens", "Tokens whose pages went to it", labels=labels),
+            "loaded_snapshots": counter("ascua:tier_loaded_snapshots", "Of recurrent state", labels=labels),
+            "saved_snapshots": counter("ascua:tier_saved_snapshots", "Of recurrent state", labels=labels),
         }
         faults = counter(
             "ascua:tier_faults", "Times that it lost pages or could not give them", labels=[*labels, "reason"]

@@ -41,6 +41,40 @@ def mask_after(output):
     return rng.getrandbits(VOCAB) | rng.getrandbits(VOCAB) | 2
 
 
+class FakeStates:
+    """A recurrent state is the list of the tokens that it has folded in."""
+
+    def __init__(self, limits):
+        self.limits, self.tokens, self.logs, self.tags = limits, {}, {}, np.zeros((limits.states, 2), int)
+
+    def begin_step(self):
+        self._read, self._written, self._replayed = set(), set(), 0
+
+    def run(self, row, slot, new, end, sure):
+        """Gives all that the last row sees."""
+        folded, source, name, snapshot, at = row[columns.FOLDED_COLUMN : columns.SNAPSHOT_AT_COLUMN + 1]
+        replayed = end - len(new) - folded
+        assert not folded or (self.tags[source].tolist() == [name, folded] and source not in self._written)
+        seen = (self.tokens[source] if folded else []) + self.logs.get(slot, [])[:replayed] + new
+        self._read |= {source} if folded else set()
+        self._replayed += max(replayed - 1, 0)
+        assert self._replayed <= self.limits.replayed_drafts
+        if folded < at <= sure:
+            assert snapshot not in self._read | self._written
+            self._written.add(snapshot)
+            self.tokens[snapshot], self.tags[snapshot, 1] = seen[:at], self.tags[snapshot, 1] + at
+        self.tokens[slot], self.logs[slot], self.tags[slot] = seen[:sure], seen[sure:], (row[NONCE_COLUMN], sure)
+        row[columns.FOLDED_COLUMN :][:3] = sure, slot, row[NONCE_COLUMN]
+        return seen
+
+    def put(self, order, tokens):
+        self.tokens[order[0]], self.tags[order[0]] = tokens, order[1:]
+
+    def take(self, order):
+        assert self.tags[order[0]].tolist() == order[1:].tolist()
+        return self.tokens[order[0]]
+
+
 class FakeDevice:
     """Runs a plan only when its result is asked for, so a plan that is changed after sending gives wrong tokens.
 
@@ -49,11 +83,13 @@ class FakeDevice:
 
     def __init__(self, limits):
         self.limits, self.plans, self.exported, self.wrong, self._masks = limits, [], {}, 0.2, {}
+        self.snapshot_of = lambda move: []
         self.on_save = lambda key, pages: None  # with each page's tokens
         self.tables = np.zeros((limits.ranks, limits.slots + 1, PAGES_COLUMN + 2 * limits.pages), int)
         self.tags = np.zeros((limits.ranks, limits.pages), int)
         self.pool = np.zeros((limits.ranks, limits.pages, limits.page_size), int)
         self.history = np.zeros((limits.ranks, limits.slots + 1, VOCAB), int)
+        self.states = [FakeStates(limits) for _ in range(limits.ranks)]
 
     def start(self, plan):
         self.plans.append(plan)
@@ -71,6 +107,9 @@ class FakeDevice:
         positions = np.zeros((limits.ranks, plan.bucket))
         tags_match = np.ones((limits.ranks, min(plan.bucket, limits.slots)), bool)
         for move in plan.saves:
+            if move.is_snapshot:
+                self.on_save(move.key, [self.states[move.rank].take(move.upload[move.rank])])
+                continue
             pages, tags = move.upload[move.rank, :, : move.count]
             assert not np.any((self.tags[move.rank, pages] - tags) % 2**32)
             self.on_save(move.key, self.pool[move.rank, pages].tolist())
@@ -81,8 +120,12 @@ class FakeDevice:
             for block in plan.histories:
                 self.history[rank, block[rank, 0]] = block[rank, 1:]
             for move in (move for move in plan.imports if move.rank == rank):
-                self._import(rank, move.upload[rank])
+                if move.is_snapshot:
+                    self.states[rank].put(move.upload[rank], self.snapshot_of(move))
+                else:
+                    self._import(rank, move.upload[rank])
             self._write(rank, step.writes)
+            self.states[rank].begin_step()
             for index in np.flatnonzero(np.diff(step.token_starts) + np.diff(step.row_starts)):
                 slot, rows = step.slots[index], slice(*step.row_starts[index : index + 2])
                 new, end = step.tokens[slice(*step.token_starts[index : index + 2])].tolist(), step.chunk_ends[index]
@@ -94,7 +137,12 @@ class FakeDevice:
                     new, end = [last, *drafts], length + len(drafts)
                 tags_match[rank, index] = self._check(rank, slot, np.arange(limits.pages_for(end)))
                 pages, offsets = self._places(rank, slot, np.arange(end))
-                self.pool[rank, pages[-len(new) :], offsets[-len(new) :]] = new
+                first = max(end - len(new), self.tables[rank, slot, columns.WRITTEN_COLUMN])
+                self.pool[rank, pages[first:], offsets[first:]] = new[len(new) - max(end - first, 0) :]
+                if limits.states:
+                    tentative = rows.stop > rows.start if step.chunk_ends[index] else len(new)
+                    seen = self.states[rank].run(self.tables[rank, slot], slot, new, end, end - tentative)
+                    assert seen == self.pool[rank, pages, offsets].tolist()
                 positions[rank, size : (size := size + len(new))] = range(end - len(new), end)
                 if rows.stop > rows.start:
                     own = (
@@ -107,6 +155,9 @@ class FakeDevice:
             for slot, place, stamp in step.stamps[step.stamps[:, 0] < limits.slots]:
                 self._stamp(rank, slot, place, stamp)
         for move in plan.exports:
+            if move.is_snapshot:
+                self.exported[move.key, "snapshot"] = self.states[move.rank].take(move.upload[move.rank])
+                continue
             slot, places = move.upload[move.rank, 0], np.arange(move.first, move.first + move.count)
             assert self._check(move.rank, slot, places)
             pages = self.tables[move.rank, slot, PAGES_COLUMN + 2 * places]
@@ -136,11 +187,13 @@ class FakeDevice:
         row[LENGTH_COLUMN:][: 3 + len(guesses)] = len(context), offered, context[-1], *guesses
 
     def _write(self, rank, writes):
-        writes = writes[(writes[:, 1] == TAG_COLUMN) | (writes[:, 0] < self.limits.slots)]
+        writes = writes[(writes[:, 1] <= TAG_COLUMN) | (writes[:, 0] < self.limits.slots)]
         assert len({(slot, column) for slot, column, _ in writes.tolist()}) == len(writes)  # a GPU has no order
         for slot, column, value in writes:
             if column == TAG_COLUMN:
                 self.tags[rank, slot] = value
+            elif column < TAG_COLUMN:
+                self.states[rank].tags[slot, columns.NAME_COLUMN - column] = value
             else:
                 self.tables[rank, slot, column] = value
 
@@ -225,6 +278,9 @@ def audit(core):
         held = Counter(number for sequence in running for number, _ in sequence.pages)
         assert held == {number: users for number, users in enumerate(pool._users) if users}
         assert sorted([*held, *itertools.chain(*pool._free), *pool._idle]) == list(range(limits.pages))
+        if snapshots := rank.cache.snapshots:
+            owned = Counter(page[0] for each in running for page in (each.states.held, each.states.taking) if page)
+            assert owned == {number: users for number, users in enumerate(snapshots.pool._users) if users}
         assert sorted([*rank.cache.free_slots, *(sequence.slot for sequence in running)]) == list(range(limits.slots))
         for sequence in running:
             assert all((number - place) % limits.cp == 0 for place, (number, _) in enumerate(sequence.pages))

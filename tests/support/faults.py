@@ -108,7 +108,7 @@ def run(device, fault):
 def run_all(folder, checks=True, **options):
     guard = Programs._guard
     if not checks:
-        Programs._guard = lambda self, tables, step, contexts: (tables, jnp.ones(len(step.slots), bool))
+        Programs._guard = lambda self, tables, step, batch: (tables, jnp.ones(len(step.slots), bool))
     try:
         device = ascua.Engine(folder, dtype="float32", **options)._core._device
     finally:

@@ -1,5 +1,6 @@
 """A block of pages outside the pool. It is laid out as a pool of one device would be, so no mesh shows in it."""
 
+import copy
 import functools
 import zlib
 from collections.abc import Sequence
@@ -18,8 +19,16 @@ class Holdings:
 
     def __init__(self, cache: CacheSpec, mesh: Mesh, addresses: list[str], host: int, drafter: str = "") -> None:
         self.drafter, self.own_arrays = drafter, len(jax.tree.leaves(cache.shapes(1)._replace(draft=None)))
-        self._shard, self._mesh = cache.heads, mesh
+        self._shard, self._state, self._mesh = cache.heads, cache.state, mesh
         self._per_host, self.addresses, self._host = self._mesh.devices // len(addresses), addresses, host
+
+    def of_block(self, count: int) -> "Holdings":
+        """One of no pages is a snapshot, which is cut by heads of its own."""
+        if count or not self._state:
+            return self
+        own = copy.copy(self)
+        own._shard, own.own_arrays = self._state.heads, len(self._state.block())
+        return own
 
     def heads_of(self, device: int) -> Heads:
         return (self._shard.start(device), self._shard.start(device) + self._shard.share) if self._shard else (0, 1)

@@ -56,7 +56,7 @@ class Exporter(KVConnector):
             self._close(own)
 
     def save(self, transfer: Transfer, first: int, count: int) -> None:
-        own, holdings = self._exports[transfer.key], self._holdings
+        own, holdings = self._exports[transfer.key], self._holdings.of_block(count)
         sources = [(holdings.address_of(each), holdings.heads_of(each)) for each in holdings.senders(own.sequence.rank)]
         own.unfetched[first], own.deadline = count, min(own.deadline, self._scheduler.clock() + self._seconds)
         self._transport.send(own.peer, Ready(transfer.key, first, count, sources, own.sequence.cached_tokens))
@@ -65,7 +65,7 @@ class Exporter(KVConnector):
         now = self._scheduler.clock()
         for key, own in list(self._exports.items()):
             sequence, transfer = own.sequence, own.transfer
-            if transfer.next == transfer.end and not own.unfetched:
+            if transfer.is_done and not own.unfetched:
                 self._scheduler.count_prompt(sequence)
                 self._close(own)
             elif now > own.deadline or sequence.has_ended:
@@ -94,7 +94,15 @@ class Exporter(KVConnector):
         self._scheduler.submit(request)
         sequence, block = self._scheduler.sequences[request.id], min(ask.block_pages, limits.block_pages)
         window = 2 * math.ceil(limits.step_tokens / limits.page_size / block) + 2  # two steps' worth
-        sequence.outgoing = Transfer(ask.first, len(sequence.digests), ask.key, block, ask.kv_dtype, window)
+        sequence.outgoing = Transfer(
+            ask.first,
+            len(sequence.digests),
+            ask.key,
+            block,
+            ask.kv_dtype,
+            window,
+            awaits_snapshot=bool(limits.snapshots),
+        )
         self._exports[ask.key] = _Export(sequence, sequence.outgoing, peer)
 
     def _refusal(self, ask: Ask) -> str | None:

@@ -71,12 +71,12 @@ class Importer(KVConnector):
     def look_up(self, sequence: Sequence, first: int) -> Transfer | None:
         request, limits = sequence.request, self._scheduler.limits
         end = sequence.reusable // limits.page_size
-        if sequence.is_resumed or (end - first) * limits.page_size < self._fewest_tokens:
+        if sequence.is_resumed or end * limits.page_size - sequence.computed < self._fewest_tokens:
             return None
         if not request.prefill:
             self._scheduler.totals.fallbacks["none_offered"] += 1
             return None
-        transfer = Transfer(first, end, secrets.token_bytes(16))
+        transfer = Transfer(first, end, secrets.token_bytes(16), awaits_snapshot=bool(limits.snapshots))
         self._imports[transfer.key] = _Import(sequence, transfer, self._scheduler.clock() + self._seconds)
         wanted = sequence.tokens(0, end * limits.page_size).tolist(), first, limits.block_pages, self._kv_dtype
         (following,) = sequence.tokens(end * limits.page_size, end * limits.page_size + 1)
@@ -91,7 +91,7 @@ class Importer(KVConnector):
         self._transport.send(own.sequence.request.prefill, Landed(transfer.key, first))
         scheduler.totals.transferred_tokens += count * scheduler.limits.page_size
         own.deadline = scheduler.clock() + self._seconds
-        if transfer.next == transfer.end:
+        if transfer.is_done:
             del self._imports[transfer.key]
 
     def poll(self) -> None:

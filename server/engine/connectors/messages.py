@@ -1,4 +1,5 @@
 """What the hosts of two pools say to each other. A key names a transfer, and its first page a block.
+A model with recurrent state ends with a block of no pages, which is the snapshot after the others.
 
 Pools of different releases meet during an upgrade. So the names of these classes and fields must stay, and a change
 that an older pool would misread takes a new VERSION.

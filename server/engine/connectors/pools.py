@@ -44,7 +44,10 @@ class PoolLink:
             runner.blocks = runner.blocks._replace(put=self._buffer.put)
             self._make_lead = partial(Exporter, self._transport, holdings, identity=identity, seconds=seconds)
         else:
-            shapes = decoder.cache.shapes(runner.limits.block_pages)
+            shapes = (
+                decoder.cache.shapes(runner.limits.block_pages),
+                decoder.cache.state and decoder.cache.state.block(),
+            )
             self._buffer = RecvBuffer(self._transport, holdings, runner.devices, shapes)
             runner.blocks = runner.blocks._replace(take=self._buffer.take)
             self._make_lead = partial(

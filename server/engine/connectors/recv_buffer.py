@@ -28,8 +28,8 @@ class _Order:
 
 
 class RecvBuffer:
-    def __init__(self, transport: Transport, holdings: Holdings, devices: Devices, shapes: Any) -> None:
-        """`shapes` are those of one device's block."""
+    def __init__(self, transport: Transport, holdings: Holdings, devices: Devices, shapes: tuple[Any, Any]) -> None:
+        """`shapes` are those of one device's block, and of its snapshot."""
         self._transport, self._holdings, self._devices, self._shapes = transport, holdings, devices, shapes
         self._orders: dict[tuple[bytes, int], _Order] = {}
         self._lock, self._stager = threading.Lock(), ThreadPoolExecutor(2)
@@ -40,7 +40,8 @@ class RecvBuffer:
         """The block, on every device. Those of other ranks get one that they will not write."""
         with self._lock:
             staged = self._orders.pop((move.key, move.first)).staged if self._holdings.local(move.rank) else {}
-        return jax.tree.map(lambda *arrays: self._devices.upload(arrays), *(self._blanks | staged).values())
+        blanks = {number: both[move.is_snapshot] for number, both in self._blanks.items()}
+        return jax.tree.map(lambda *arrays: self._devices.upload(arrays), *(blanks | staged).values())
 
     def handle(self, message: Any, sender: Peer, payload: list[Any]) -> bool:
         with self._lock:
@@ -66,7 +67,7 @@ class RecvBuffer:
                     self._transport.send(order.leader, Failed(order.fetch.key, "unreachable", reason))
 
     def _order(self, fetch: Fetch, leader: Peer) -> None:
-        own = {self._holdings.heads_of(device) for device in self._holdings.local(fetch.rank)}
+        own = set(map(self._holdings.of_block(fetch.count).heads_of, self._holdings.local(fetch.rank)))
         wanted = {part: address for address, held in fetch.sources for heads in own if (part := overlap(held, heads))}
         self._orders[fetch.key, fetch.first] = _Order(fetch, leader, set(wanted))
         for heads, address in wanted.items():
@@ -84,7 +85,9 @@ class RecvBuffer:
         fetch, parts, order.parts = order.fetch, order.parts, {}
         if any(checksum(frames) != data.checksum for data, frames in parts.values()):
             return self._transport.send(order.leader, Failed(fetch.key, "damaged", "a block's checksum did not match"))
-        devices = {device: self._holdings.heads_of(device) for device in self._holdings.local(fetch.rank)}
+        devices = {
+            device: self._holdings.of_block(fetch.count).heads_of(device) for device in self._holdings.local(fetch.rank)
+        }
         blocks = {heads: self._assemble(fetch.count, heads, parts) for heads in set(devices.values())}
         order.staged = {
             device: jax.device_put(blocks[heads], self._devices.local[device]) for device, heads in devices.items()
@@ -92,8 +95,9 @@ class RecvBuffer:
         self._transport.send(order.leader, Landed(fetch.key, fetch.first))
 
     def _assemble(self, count: int, own: Heads, parts: dict[Heads, Any]) -> Any:
-        block = jax.tree.map(empty_block, self._shapes)
-        leaves, known = jax.tree.leaves(block), self._holdings.own_arrays
+        block = jax.tree.map(empty_block, self._shapes[not count])
+        holdings = self._holdings.of_block(count)
+        leaves, known = jax.tree.leaves(block), holdings.own_arrays
         if len(leaves) > known and all(len(frames) == known for _, frames in parts.values()):
             _warn_of_other_drafter()
             for leaf in leaves[known:]:
@@ -101,7 +105,7 @@ class RecvBuffer:
             leaves = leaves[:known]
         for heads, (_, frames) in parts.items():
             for leaf, frame in zip(leaves, frames, strict=True) if overlap(heads, own) else ():
-                target = leaf[self._holdings.window(count, heads, own)]
+                target = leaf[holdings.window(max(count, 1), heads, own)]
                 target[...] = np.frombuffer(frame, leaf.dtype).reshape(target.shape)
         return block
 

@@ -27,6 +27,7 @@ class _Shelf:
 
     expiry: float
     pieces: Pieces = field(default_factory=Future)
+    count: int = 0
 
 
 class SendBuffer:
@@ -37,8 +38,9 @@ class SendBuffer:
 
     def put(self, move: Move, block: Any) -> None:
         """Takes a block that the device may not have made yet, with whether its tags matched."""
-        own = [device for device in self._holdings.senders(move.rank) if device in self._devices.local]
-        shards = {self._holdings.heads_of(device): shard_on(self._devices.local[device], block) for device in own}
+        holdings = self._holdings.of_block(move.count)
+        own = [device for device in holdings.senders(move.rank) if device in self._devices.local]
+        shards = {holdings.heads_of(device): shard_on(self._devices.local[device], block) for device in own}
         if shards:
             self._copier.submit(
                 self._copy, self._shelf(move.key, move.first), jax.copy_to_host_async(shards), move.count
@@ -47,10 +49,10 @@ class SendBuffer:
     def handle(self, message: Any, sender: Peer, payload: list[Any]) -> bool:
         match message:
             case Get():
-                pieces = self._shelf(message.key, message.first).pieces
-                pieces.add_done_callback(
+                shelf = self._shelf(message.key, message.first)
+                shelf.pieces.add_done_callback(
                     lambda _: self._transport.fail_on_error(
-                        self._sender.submit(self._send, message, sender, pieces), sender, message.key
+                        self._sender.submit(self._send, message, sender, shelf), sender, message.key
                     )
                 )
             case Drop(key, start, stop):
@@ -75,17 +77,20 @@ class SendBuffer:
     def _copy(self, shelf: _Shelf, shards: dict[Heads, Any], count: int) -> None:
         """Rows past `count` are other requests' pages, and go no further."""
         try:
-            shards = jax.device_get(shards)
-            pieces = {at: [leaf[:, :count] for leaf in jax.tree.leaves(pages)] for at, (pages, _) in shards.items()}
+            shards, shelf.count = jax.device_get(shards), count
+            pieces = {
+                at: [leaf[:, : max(count, 1)] for leaf in jax.tree.leaves(pages)] for at, (pages, _) in shards.items()
+            }
             shelf.pieces.set_result(pieces if all(is_sound.all() for _, is_sound in shards.values()) else None)
         except Exception as error:
             shelf.pieces.set_exception(error)
 
-    def _send(self, wanted: Get, peer: Peer, copied: Pieces) -> None:
-        if (pieces := copied.result()) is None:
+    def _send(self, wanted: Get, peer: Peer, shelf: _Shelf) -> None:
+        if (pieces := shelf.pieces.result()) is None:
             log.error("A page's tag did not match, and its transfer was ended. This is a fault in the server.")
             return self._transport.send(peer, Failed(wanted.key, "damaged", "its pages failed their tag check"))
+        holdings = self._holdings.of_block(shelf.count)
         held, leaves = next(item for item in pieces.items() if overlap(item[0], wanted.heads))
-        leaves = leaves if wanted.drafter == self._holdings.drafter else leaves[: self._holdings.own_arrays]
-        frames = as_frames([leaf[self._holdings.window(leaf.shape[1], wanted.heads, held)] for leaf in leaves])
+        leaves = leaves if wanted.drafter == holdings.drafter else leaves[: holdings.own_arrays]
+        frames = as_frames([leaf[holdings.window(leaf.shape[1], wanted.heads, held)] for leaf in leaves])
         self._transport.send(peer, Data(wanted.key, wanted.first, wanted.heads, checksum(frames)), frames)

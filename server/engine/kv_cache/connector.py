@@ -38,6 +38,9 @@ class KVConnector:
     def note_filled(self, rank: int, digests: Iterable[bytes]) -> None:
         """They can be copied out from the step after the one that is being planned."""
 
+    def note_kept(self, rank: int, snapshots: dict[bytes, int]) -> None:
+        """Likewise, with their counts of tokens."""
+
     def note_freed(self, sequence: Sequence) -> None:
         """It is about to give up its pages."""
 

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..plan import NONCE_COLUMN, PAGES_COLUMN, TAG_COLUMN, Limits
+from ..plan import NONCE_COLUMN, PAGES_COLUMN, TAG_COLUMN, WRITTEN_COLUMN, Limits
 from ..sequence import Sequence, Transfer
 from .connector import KVConnector
-from .pages import Page, PagePool
+from .pages import BITS, Page, PagePool
 from .prefix import next_digest, stamp_of, stamps_of
-
-BITS = 2**32 - 1  # values are packed unsigned, and tags wrap around
+from .snapshots import Snapshot, Snapshots
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Block:
     count: int
     stamps: list[int]  # of an import, as are its token ids
     tokens: Iterable[int]
+    snapshot: Snapshot | None = None  # in place of pages
 
 
 class Save(NamedTuple):
@@ -35,6 +35,7 @@ class Save(NamedTuple):
     key: bytes
     pages: list[int]
     tags: list[int]  # with their stamps
+    snapshot: Snapshot | None = None  # in place of pages
 
 
 @dataclass
@@ -48,18 +49,29 @@ class CacheUpdates:
     exports: list[Block] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     filled: dict[bytes, Page] = field(default_factory=dict)
+    kept: dict[bytes, int] = field(default_factory=dict)  # as in Snapshots
 
 
 class KVCacheManager:
     def __init__(self, limits: Limits, reuses_prefixes: bool) -> None:
         self.limits, self.reuses_prefixes, self.connector = limits, reuses_prefixes, KVConnector()
-        self.pool, self.free_slots = PagePool(limits.pages, limits.cp), list(reversed(range(limits.slots)))
+        self.snapshots = Snapshots(limits, reuses_prefixes) if limits.snapshots else None
+        self.pool = PagePool(limits.pages, limits.cp, self.snapshots and self.snapshots.pool.forget)
+        self.free_slots = list(reversed(range(limits.slots)))
         self.updates, self._nonces = CacheUpdates(), random.Random(0)
 
     def count_cached(self, sequence: Sequence) -> int:
         """By bisection, which is right as long as prefixes have been evicted from their ends."""
         most = min(len(sequence.digests), sequence.reusable // self.limits.page_size)
         return bisect.bisect_left(sequence.digests, True, hi=most, key=lambda digest: digest not in self.pool)
+
+    def count_reusable(self, sequence: Sequence) -> int:
+        """About how many of its tokens need not be computed."""
+        pages = self.count_cached(sequence)
+        held = self.connector.count_held(sequence, pages)
+        return (
+            self.snapshots.deepest(sequence, pages) if self.snapshots and not held else pages + held
+        ) * self.limits.page_size
 
     def match(self, sequence: Sequence) -> list[Page]:
         """The cached pages that it can start from."""
@@ -78,6 +90,8 @@ class KVCacheManager:
         each = np.stack(np.broadcast_arrays(*writes), axis=1).reshape(-1, 3, 3)
         self.updates.tables += each[:, :2].reshape(-1, 3), each[len(hits) :, 2]  # a shared page keeps its tag
         self.updates.writes += sequence.slot, NONCE_COLUMN, sequence.nonce
+        if self.snapshots:
+            self.snapshots.admit(sequence)
         sequence.is_resumed = sequence.admitted is not None
         if not sequence.is_resumed:
             sequence.cached_tokens = sequence.computed
@@ -101,9 +115,25 @@ class KVCacheManager:
         while sequence.stamped < min(tokens, sequence.length - self.limits.lookahead) // self.limits.page_size:
             self.updates.stamps += sequence.slot, sequence.stamped, self._next_stamp(sequence)
 
+    def add_chunk(self, sequence: Sequence) -> None:
+        """The next step computes it up to `computed`."""
+        assert sequence.slot is not None
+        if self.snapshots and sequence.states.is_starting:
+            self.updates.writes += sequence.slot, WRITTEN_COLUMN, sequence.stamped * self.limits.page_size
+        self.commit(sequence, sequence.computed)
+        if self.snapshots:
+            self.snapshots.add_chunk(sequence)
+
+    def forget(self, digests: list[bytes]) -> None:
+        self.pool.forget(digests)
+        if self.snapshots:
+            self.snapshots.pool.forget(digests)
+
     def free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.connector.note_freed(sequence)
+        if self.snapshots:
+            self.snapshots.free(sequence)
         self.free_slots.append(sequence.slot)
         self.pool.release(sequence.pages)
         sequence.slot, sequence.pages, sequence.computed, sequence.stamped = None, [], 0, 0
@@ -117,8 +147,13 @@ class KVCacheManager:
             tokens = sequence.tokens(first * size, (first + count) * size)
             self.updates.imports.append(_take(sequence, transfer, count, stamps, tokens))
             self.connector.load(transfer, first, count)
-        sequence.computed = transfer.next * size
-        sequence.incoming = self.connector.go_on(sequence, transfer) if transfer.next == transfer.end else transfer
+        if not self.snapshots:
+            sequence.computed = transfer.next * size
+        elif transfer.next == transfer.end and transfer.awaits_snapshot and transfer.landed:
+            (pages, _), transfer.awaits_snapshot = transfer.landed.popitem(), False
+            self.updates.imports.append(_snapshot(sequence, transfer, pages, self.snapshots.receive(sequence, pages)))
+            self.connector.load(transfer, pages, 0)
+        sequence.incoming = self.connector.go_on(sequence, transfer) if transfer.is_done else transfer
 
     def save(self, sequence: Sequence, transfer: Transfer) -> None:
         """Has the next step copy out the blocks that are complete, as far as there is credit."""
@@ -129,6 +164,12 @@ class KVCacheManager:
             self.updates.exports.append(_take(sequence, transfer, count, [], ()))
             transfer.credit -= 1
             self.connector.save(transfer, first, count)
+        is_due = transfer.next == transfer.end and transfer.awaits_snapshot
+        is_first = is_due and not any(block.snapshot for block in self.updates.exports)  # each is large
+        if is_first and self.snapshots and (snapshot := self.snapshots.to_export(sequence)):
+            transfer.awaits_snapshot = False
+            self.updates.exports.append(_snapshot(sequence, transfer, transfer.end, snapshot))
+            self.connector.save(transfer, transfer.end, 0)
 
     def copy_out(self, key: bytes, digests: list[bytes]) -> None:
         """Has the next step begin by copying these cached pages, which are final. So that same step may reuse them."""
@@ -136,11 +177,18 @@ class KVCacheManager:
         tags = [(tag + stamp_of(digest)) & BITS for (_, tag), digest in zip(pages, digests, strict=True)]
         self.updates.saves.append(Save(key, [number for number, _ in pages], tags))
 
+    def copy_out_snapshot(self, key: bytes, digest: bytes, tokens: int) -> None:
+        assert self.snapshots
+        self.updates.saves.append(Save(key, [], [], self.snapshots.find(digest, tokens)))
+
     def take_updates(self) -> CacheUpdates:
         """Only now are filled pages shared: the device checks a step's readers before that step's writers stamp."""
         updates, self.updates = self.updates, CacheUpdates()
         for digest, page in updates.filled.items() if self.reuses_prefixes else ():
             self.pool.cache(page, digest)
+        if self.snapshots:
+            updates.writes += self.snapshots.take_writes()
+            updates.kept, self.snapshots.kept = self.snapshots.kept, {}
         return updates
 
     def _next_stamp(self, sequence: Sequence) -> int:
@@ -157,6 +205,11 @@ def _entry(sequence: Sequence, place: Any, number: Any, tag: Any, stamp: Any) ->
     """The three writes that put a page in a table, for numbers or arrays. runner/tables.py says what is expected."""
     slot, column, expected = sequence.slot, PAGES_COLUMN + 2 * place, (tag + stamp + sequence.nonce + place) & BITS
     return slot, column, number, slot, column + 1, expected, number, TAG_COLUMN & BITS, tag
+
+
+def _snapshot(sequence: Sequence, transfer: Transfer, pages: int, snapshot: Snapshot) -> Block:
+    assert sequence.slot is not None
+    return Block(transfer, sequence.rank, sequence.slot, pages, 0, [], (), snapshot)
 
 
 def _take(sequence: Sequence, transfer: Transfer, count: int, stamps: list[int], tokens: Iterable[int]) -> Block:

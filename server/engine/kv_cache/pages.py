@@ -3,7 +3,9 @@
 import itertools
 import operator
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
+BITS = 2**32 - 1  # values are packed unsigned, and tags wrap around
 TAG_STEP = 0x9E3779B1  # odd, so that 2^32 tags pass before one comes again; large, so that no two are near
 
 
@@ -19,7 +21,8 @@ class PagePool:
     Every operation takes a fixed time for each page that it is given, whatever the size of the pool.
     """
 
-    def __init__(self, pages: int, ways: int = 1) -> None:
+    def __init__(self, pages: int, ways: int = 1, on_evict: Callable[[list[bytes]], None] | None = None) -> None:
+        self._on_evict = on_evict
         self._ways, self._free = ways, [list(reversed(range(device, pages, ways))) for device in range(ways)]
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, with no user; the least recently used first
         self._idle_on = [0] * ways
@@ -55,7 +58,10 @@ class PagePool:
         ways = self._ways
         for device, wanted in enumerate(self._deal(places)):
             while len(self._free[device]) < wanted:
-                self._uncache(next(iter(self._idle)))
+                oldest = next(iter(self._idle))
+                if self._on_evict:
+                    self._on_evict([self._digests[oldest]])
+                self._uncache(oldest)
         pages, tag = [], self._last_tag
         for place in places:
             number, tag = self._free[place % ways].pop(), (tag + TAG_STEP) % 2**32

@@ -18,12 +18,13 @@ from ....model.layers.experts import MLP
 from ....model.layers.parameters import Linear, Source, Table
 from ....model.step import attention_heads, expanded_heads
 from ..options import Options
-from ..plan import PAGES_COLUMN, SCORED_ROWS, TIER_BLOCKS, Limits
+from ..plan import PAGES_COLUMN, SCORED_ROWS, TIER_BLOCKS, TIER_SNAPSHOTS, Limits
 from .machine import Machine
 
 GIB = 2**30
 GPU_SCRATCH_BYTES = GIB // 2  # for the parts that kernels split their work into, and the pages' tags and token ids
 BLOCK_BYTES = 32 * 2**20  # on each device
+STATES_SHARE = 1 / 3  # of what is left for the pool, unless --max-running needs more
 CPU_POOL_BYTES = GIB  # of a host; a CPU shares its memory with everything else on the machine
 
 
@@ -36,6 +37,7 @@ class Footprint:
     working: int
     page: int  # on average, if some of its parts are dealt
     fault: str | None  # why it does not fit
+    states: int = 0  # recurrent ones, with their snapshots and the slots' scratch
 
     @property
     def pool(self) -> int:
@@ -78,7 +80,9 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
     working += 4 * TIER_BLOCKS * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
-    pages = room = (machine.budget - weights - working) // page // cp * cp
+    limits, states, moving = _with_states(decoder, limits, options, machine, machine.budget - weights - working)
+    working += moving
+    pages = room = (machine.budget - weights - working - states) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))
     elif on_cpu and not options.memory_fraction:
@@ -87,9 +91,12 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
     pages, fault = max(pages + -pages % cp, cp), None
     if pages > room:
         fault = (
-            f"the model needs {(weights + working) / GIB:.2f} GiB and {ranks * pages * PAGE_SIZE} KV tokens need "
-            f"{pages * page / GIB:.2f}, but {machine.budget / GIB:.2f} GiB is allowed on each device; "
+            f"the model needs {(weights + working + states) / GIB:.2f} GiB and "
+            f"{ranks * pages * PAGE_SIZE} KV tokens need {pages * page / GIB:.2f}, "
+            f"but {machine.budget / GIB:.2f} GiB is allowed on each device; "
             "see --weights, --kv-dtype, --kv-tokens and --memory-fraction"
+            + f", and --max-running, as states take {states / GIB:.2f}"
+            * bool(limits.states)
         )
     elif (options.max_context or 0) > pages * PAGE_SIZE:
         fault = (
@@ -98,7 +105,29 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         )
     pages = max(min(pages, room), 0)
     limits = dataclasses.replace(limits, pages=pages, max_context=min(limits.max_context, pages * PAGE_SIZE))
-    return Footprint(limits, weights, working, page, fault)
+    return Footprint(limits, weights, working, page, fault, states)
+
+
+def _with_states(
+    decoder: Decoder, limits: Limits, options: Options, machine: Machine, room: int
+) -> tuple[Limits, int, int]:
+    """Also gives the bytes that they take, and that those on their way take. Each slot needs two snapshots."""
+    cache = decoder.cache
+    scratch = size_of(cache.share(0, slots=1, tentative=1 + limits.drafts))
+    if not cache.state or not cache.whole.state:
+        return limits, limits.slots * scratch, 0
+    state = size_of(cache.state.block())
+    moving = (
+        4 * state * (options.role != "both")
+        + (1 + 3 * TIER_SNAPSHOTS) * size_of(cache.whole.state.block()) * limits.has_tiers
+    )
+    share = int(STATES_SHARE * (room - moving))
+    share = min(share, CPU_POOL_BYTES // machine.per_host) if machine.on_cpu and not options.memory_fraction else share
+    each = 0 if options.no_prefix_cache and options.role == "both" else 2
+    slots = limits.slots if options.max_running else max(1, min(limits.slots, share // ((1 + each) * state + scratch)))
+    spare = min((share - slots * (state + scratch)) // state, each * (2 * slots + 8))
+    limits = dataclasses.replace(limits, slots=slots, snapshots=max(each * slots, spare, 1))
+    return limits, limits.states * state + slots * scratch, moving
 
 
 def step_tokens(options: Options, machine: Machine) -> int:

@@ -38,6 +38,10 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
     log.info(
         "Weights: %.2f GiB%s; experts or MLPs %s, the rest %s", weights, each, formats("experts"), formats("dense")
     )
+    if states := footprint.limits.states:
+        limits, size = footprint.limits, footprint.states / GIB
+        running, snapshots = limits.ranks * limits.slots, limits.ranks * (states - limits.slots)
+        log.info("Recurrent state: %d requests and %d snapshots in %.2f GiB%s", running, snapshots, size, each)
     log.info("KV pool: %d tokens of %s in %.2f GiB%s; longest context %d", tokens, kv, pool, each, context)
     limits, head = footprint.limits, decoder.config.head
     if head and limits.drafts:

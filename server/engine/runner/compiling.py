@@ -12,11 +12,11 @@ import numpy as np
 
 from ....kernels.program_cache import kept
 from ....sharding.devices import GRAPH_OPTIONS, Devices
-from ..plan import StepPlan
+from ..plan import Move, StepPlan
 from ..scheduler.packing import fit
 from .programs import Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, decode_plans, padding_plans, padding_step, run_forward, run_sampling
+from .step import Blocks, decode_plans, padding_plans, padding_step, run_forward, run_sampling, shapes_of
 
 Key = tuple[str, int]  # a name, and a bucket or other variant
 Compiled = dict[Key, Any]
@@ -99,12 +99,11 @@ class Compiler:
             return SIGNATURES[name].call(functools.partial(stage, (name, size)), state, arguments)
 
         state |= DeviceState(devices.shapes(self._programs.weight_shapes), *run("empty_state", 0))._asdict()
-        blocks = Blocks(
-            lambda _: devices.shapes(self._programs.cache.shapes(limits.block_pages)),
-            lambda *_: None,
-            lambda _: devices.shapes(self._programs.cache.whole.shapes(limits.block_pages)),
-            lambda *_: None,
-        )
+
+        def block(move: Move) -> Any:
+            return devices.shapes(shapes_of(move, self._programs.cache, limits))
+
+        blocks = Blocks(block, lambda *_: None, block, lambda *_: None)
         for plan in plans:
             masks = devices.shapes(jax.ShapeDtypeStruct((limits.ranks, plan.rows, limits.mask_words), jnp.int32))
             run_sampling(run, plan, blocks, *run_forward(run, plan, blocks), masks)

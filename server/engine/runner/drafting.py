@@ -38,7 +38,14 @@ class Fed(NamedTuple):
 
 def extend(decoder: Decoder, kernels: Kernels, pool: Pool, tables: Tables, fed: Fed) -> tuple[Pool, Drafted]:
     """Fills the head's pages for the step's tokens. Gives its rows at those that were sampled from."""
-    batch = Batch(fed.query_starts, fed.context_lengths, fed.slots, tables.pages, len(fed.tokens))
+    batch = Batch(
+        fed.query_starts,
+        fed.context_lengths,
+        fed.slots,
+        tables.pages,
+        len(fed.tokens),
+        written=tables.written(fed.slots),
+    )
     owners, positions = batch.sequence_of_rows(), batch.positions()
 
     def column(index: int) -> jax.Array:

@@ -1,5 +1,6 @@
 """A step's ragged batch, from its upload and from the lengths and drafts that only the device knows yet."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from ....kernels.batch import Batch
 from ..plan import LAST_COLUMN, LENGTH_COLUMN, LONGEST_COLUMN, OFFERED_COLUMN, Limits, Upload
+from . import recurrent
 from .tables import Tables
 
 
@@ -35,7 +37,9 @@ def make_inputs(step: Upload, tables: Tables, limits: Limits) -> Inputs:
     drafts = jnp.maximum(jnp.minimum(reserved - 1, most), 0)
     contexts = jnp.where(is_decoding, lengths + drafts, step.chunk_ends)
     query_starts = jnp.cumulative_sum(jnp.where(is_decoding, 1 + drafts, chunks), include_initial=True)
-    batch = Batch(query_starts, contexts, slots, tables.pages, bucket)
+    batch = Batch(query_starts, contexts, slots, tables.pages, bucket, written=tables.written(slots))
+    if limits.states:
+        batch = replace(batch, states=recurrent.locate(step, batch, tables, limits))
 
     owners = batch.sequence_of_rows()
     offsets = jnp.arange(bucket) - query_starts[owners]

@@ -45,7 +45,7 @@ def take_pages[T: (Pool, Pages)](pool: T, tables: Tables, pages: jax.Array, grou
         own = whole.at[_layers(whole), group.deal.pages(pages, whole.shape[1])].get(mode="fill", fill_value=0)
         return group.add(as_bits(own)).view(whole.dtype)
 
-    return jax.tree.map(take, pool)
+    return jax.tree.map(take, pool.pages)
 
 
 def export_pages(
@@ -79,7 +79,7 @@ def import_pages(
         own = pages if whole.shape[1] == len(tables.tags) else group.deal.pages(pages, whole.shape[1])
         return whole.at[_layers(whole), own].set(part, mode="drop")
 
-    pool = jax.tree.map(put, pool, block)
+    pool = pool.with_pages(jax.tree.map(put, pool.pages, block))
     tables = tables.stamp(jnp.stack([jnp.where(is_wanted, slot, len(tables.pages)), places, stamps], axis=1))
     return pool, token_ids.at[pages].set(order.token_ids, mode="drop"), tables
 

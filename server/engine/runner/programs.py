@@ -13,13 +13,15 @@ from flax import nnx
 from jax import lax
 
 from ....kernels.backend import Kernels
+from ....kernels.batch import Batch
 from ....model import sampling
 from ....model.decoder import Decoder, Drafted
+from ....model.recurrence import States
 from ....model.step import Pool, context_group
 from ....sharding.split import EVERY_AXIS
 from .. import plan
 from ..messages import MAX_TOP_LOGPROBS
-from . import commit, drafting, moving, whole_pages
+from . import commit, drafting, moving, recurrent, whole_pages
 from .inputs import Rows, make_inputs
 from .state import program
 from .tables import Tables
@@ -56,7 +58,8 @@ class Programs:
         limits = self.limits
         token_ids = jnp.zeros((limits.pages, limits.page_size), jnp.int32)
         history = jnp.zeros((limits.slots, limits.vocab), jnp.int32)
-        return self.cache.empty(limits.pages), token_ids, Tables.empty(limits), history
+        pool = self.cache.empty(limits.pages, limits.states, limits.slots, 1 + limits.drafts)
+        return pool, token_ids, Tables.empty(limits), history
 
     @program("tables")
     def write(self, tables: Tables, writes: jax.Array) -> tuple[Tables, None]:
@@ -75,7 +78,8 @@ class Programs:
         step = self.limits.unpack(self._own(upload), bucket)
         tables = tables.write(step.writes)
         tokens, batch, rows, sources = make_inputs(step, tables, self.limits)
-        tables, tags_match = self._guard(tables, step, batch.context_lengths)
+        tables, tags_match = self._guard(tables, step, batch)
+        tables = recurrent.advance(tables, batch, tags_match) if batch.states else tables
         hidden, pool, load, states = self._decoder(weights)(tokens, batch, pool, self.kernels, may_write=tags_match)
         places = jnp.divmod(batch.places(len(token_ids), tags_match), self.limits.page_size)
         token_ids = token_ids.at[places].set(tokens, mode="drop")
@@ -179,11 +183,32 @@ class Programs:
     ) -> tuple[Pool, jax.Array, Tables, None]:
         return self.import_pages(pool, token_ids, tables, whole_pages.spread(block, self.cache, self._mesh), order)
 
+    @program(reads="pool tables", of_model=True)
+    def export_snapshot(self, pool: Pool, tables: Tables, order: jax.Array) -> tuple[States, jax.Array]:
+        assert pool.states
+        return recurrent.take_snapshot(pool.states, tables, self._own(order))
+
+    @program("pool tables", of_model=True)
+    def import_snapshot(self, pool: Pool, tables: Tables, block: States, order: jax.Array) -> tuple[Pool, Tables, None]:
+        assert pool.states
+        states, tables = recurrent.put_snapshot(pool.states, tables, block, self._own(order))
+        return pool._replace(states=states), tables, None
+
+    @program(reads="pool tables", of_model=True)
+    def save_snapshot(self, pool: Pool, tables: Tables, order: jax.Array) -> tuple[States, jax.Array]:
+        block, has_tag = self.export_snapshot(pool, tables, order)
+        return whole_pages.gather(block, has_tag, self._own(order)[0] >= 0, self.cache, self._mesh)
+
+    @program("pool tables", of_model=True)
+    def load_snapshot(self, pool: Pool, tables: Tables, block: States, order: jax.Array) -> tuple[Pool, Tables, None]:
+        return self.import_snapshot(pool, tables, whole_pages.spread(block, self.cache, self._mesh), order)
+
     def _rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
         return jax.tree.map(self._of_all_ranks, sampling.rank(logits, tokens, MAX_TOP_LOGPROBS))
 
-    def _guard(self, tables: Tables, step: plan.Upload, contexts: jax.Array) -> tuple[Tables, jax.Array]:
-        tables, tags_match = tables.check(step.slots, self.limits.pages_for(contexts))
+    def _guard(self, tables: Tables, step: plan.Upload, batch: Batch) -> tuple[Tables, jax.Array]:
+        tables = recurrent.check(tables, batch) if batch.states else tables
+        tables, tags_match = tables.check(step.slots, self.limits.pages_for(batch.context_lengths))
         return tables.stamp(step.stamps), tags_match
 
     def _of_all_devices(self, result: jax.Array) -> jax.Array:

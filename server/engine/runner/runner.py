@@ -12,7 +12,7 @@ from ..plan import Move, StepPlan, StepResult
 from .compiling import Compiled
 from .programs import Leaves, Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, run_forward, run_sampling
+from .step import Blocks, run_forward, run_sampling, shapes_of
 
 
 class Runner:
@@ -25,10 +25,11 @@ class Runner:
         self.programs, self.limits, self.devices = programs, programs.limits, devices
         self.compiled, self.graphs = compiled, graphs
         self.blocks = Blocks(  # for warm-up; and a follower has no part in the tiers but to run their programs
-            self._blank_block, lambda _, block: jax.block_until_ready(block), lambda _: self._no_pages, lambda *_: None
+            self._blank_block, lambda _, block: jax.block_until_ready(block), self._no_block, lambda *_: None
         )
         self._state: dict[str, Any] = {"weights": weights}  # DeviceState's fields
         self._unsampled: tuple[Any, ...] = ()  # a step that waits for its masks
+        self._no_blocks: dict[str, Any] = {}
         self._zeros = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
         self.reset()
 
@@ -77,9 +78,10 @@ class Runner:
 
         return jax.tree.map(upload, tree)
 
-    @functools.cached_property
-    def _no_pages(self) -> Any:
-        return self.on_first_device(self.programs.cache.whole.shapes(self.limits.block_pages))
+    def _no_block(self, move: Move) -> Any:
+        if move.cargo not in self._no_blocks:
+            self._no_blocks[move.cargo] = self.on_first_device(shapes_of(move, self.programs.cache, self.limits))
+        return self._no_blocks[move.cargo]
 
     def _run(self, name: str, size: int, *arguments: Any) -> Any:
         return SIGNATURES[name].call(self.compiled[name, size], self._state, arguments)
@@ -97,7 +99,7 @@ class Runner:
         return lambda: tree.unflatten(map(np.asarray, arrays))
 
     def _blank_block(self, move: Move) -> Any:
-        devices, shapes = self.devices, self.programs.cache.shapes(self.limits.block_pages)
+        devices, shapes = self.devices, shapes_of(move, self.programs.cache, self.limits)
         return jax.tree.map(
             lambda like: devices.upload([np.zeros(like.shape, like.dtype)] * len(devices.local)), shapes
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....model.cache import CacheSpec
 from ..plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, Ranked, StepPlan, StepResult
 from ..scheduler.batch import BatchBuilder
 from ..scheduler.packing import pack
@@ -25,17 +26,23 @@ class Blocks(NamedTuple):
     save: Callable[[Move, Any], Any]
 
 
+def shapes_of(move: Move, cache: CacheSpec, limits: Limits) -> Any:
+    """Of its block, on one device."""
+    cache = cache.whole if move.is_tiered else cache
+    return cache.state.block() if move.is_snapshot and cache.state else cache.shapes(limits.block_pages)
+
+
 def run_forward(run: Run, plan: StepPlan, blocks: Blocks) -> tuple[StepResult, Forward | None, Any]:
     """All that needs no masks. It also gives the forward pass and the logits, for `run_sampling`."""
     for move in plan.saves:
-        blocks.save(move, run("save_pages", 0, move.upload))
+        blocks.save(move, run(f"save_{move.cargo}", 0, move.upload))
     for writes in plan.spilled_writes:
         run("write", 0, writes)
     for history in plan.histories:
         run("set_history", 0, history)
     for move in plan.imports:
-        name, take = ("load_pages", blocks.load) if move.is_tiered else ("import_pages", blocks.take)
-        run(name, 0, take(move), move.upload)
+        name, take = ("load", blocks.load) if move.is_tiered else ("import", blocks.take)
+        run(f"{name}_{move.cargo}", 0, take(move), move.upload)
     result, forward, logits = StepResult(None, None, None, []), None, None
     if plan.bucket:
         forward = run("forward", plan.bucket, plan.upload)
@@ -62,7 +69,9 @@ def run_sampling(
             sampled, shown = run("draft", plan.rows, drafted, forward.rows, result.sampled)
             result = result._replace(sampled=sampled, draft_logits=shown)
     for move in plan.exports:
-        blocks.put(move, run("export_pages", KV_DTYPES.index(move.kv_dtype), move.upload))
+        blocks.put(
+            move, run(f"export_{move.cargo}", 0 if move.is_snapshot else KV_DTYPES.index(move.kv_dtype), move.upload)
+        )
     return result
 
 
@@ -98,14 +107,16 @@ def padding_plans(limits: Limits) -> list[StepPlan]:
         return np.full((limits.ranks, *shape), value, np.int32)
 
     moves = tuple(Move(b"", 0, 0, 0, dtype, filled(0, limits.move_size)) for dtype in KV_DTYPES)
-    load = dataclasses.replace(moves[0], is_tiered=True)
+    snapshot = (Move(b"", 0, 0, 0, "", filled(-1, 3), is_snapshot=True),) * bool(limits.states)
+    loads = tuple(dataclasses.replace(move, is_tiered=True) for move in moves[:1] + snapshot) * limits.has_tiers
+    no_pages = filled(-1, 2, limits.block_pages)
     bulky = dataclasses.replace(
         padding_step(limits, 0, 0),
         spilled_writes=(filled(limits.slots, SPILLED_WRITES, 3),),
         histories=(filled(limits.slots, 1 + limits.vocab),),
-        imports=moves[:1] * (limits.role == "decode") + (load,) * limits.has_tiers,
-        exports=moves * (limits.role == "prefill"),
-        saves=(dataclasses.replace(load, upload=filled(-1, 2, limits.block_pages)),) * limits.has_tiers,
+        imports=(moves[:1] + snapshot) * (limits.role == "decode") + loads,
+        exports=(moves + snapshot) * (limits.role == "prefill"),
+        saves=tuple(move if move.is_snapshot else dataclasses.replace(move, upload=no_pages) for move in loads),
     )
     steps, scored = _every_bucket(limits, limits.token_buckets), (filled(-1, SCORED_ROWS, 2),)
     return [bulky, *(dataclasses.replace(plan, scored=scored) for plan in steps)]

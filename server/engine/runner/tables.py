@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from ....model.sampling import Settings
 from .. import plan
-from ..plan import BROKEN_COLUMN, NONCE_COLUMN, PAGES_COLUMN, TAG_COLUMN, Limits
+from ..plan import BROKEN_COLUMN, NAME_COLUMN, NONCE_COLUMN, PAGES_COLUMN, TAG_COLUMN, Limits
 
 
 class Tables(NamedTuple):
@@ -23,12 +23,18 @@ class Tables(NamedTuple):
     pages: jax.Array  # [slots, pages of the longest context]
     expected: jax.Array  # likewise
     tags: jax.Array  # [pages of the pool]
+    states: jax.Array | None = None  # [states, 2]: their tags, as recurrent.py has them
 
     @staticmethod
     def empty(limits: Limits) -> "Tables":
         table = limits.slots, limits.pages_for(limits.max_context)
         shapes = (limits.slots, PAGES_COLUMN), table, table, (limits.pages,)
-        return Tables._make(jnp.zeros(shape, jnp.int32) for shape in shapes)
+        states = jnp.zeros((limits.states, 2), jnp.int32) if limits.states else None
+        return Tables._make([*(jnp.zeros(shape, jnp.int32) for shape in shapes), states])
+
+    def written(self, slots: jax.Array) -> jax.Array | None:
+        """As in Batch. Only for its state does a request compute tokens whose pages it shares."""
+        return None if self.states is None else self.settings[slots, plan.WRITTEN_COLUMN]
 
     def settings_of(self, slots: jax.Array) -> Settings:
         ints = self.settings[slots]
@@ -52,6 +58,7 @@ class Tables(NamedTuple):
             put(self.pages, (place >= 0) & (is_expected == 0), place),
             put(self.expected, (place >= 0) & (is_expected == 1), place),
             put(self.tags, columns == TAG_COLUMN),
+            None if self.states is None else put(self.states, columns <= NAME_COLUMN, NAME_COLUMN - columns),
         )
 
     def matches(self, slots: jax.Array, places: jax.Array) -> jax.Array:

@@ -4,12 +4,14 @@ Values move as bits, in sums to which all devices but one add zeros.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ....model.cache import CacheSpec
+from ....model.recurrence import States
 from ....model.step import Pool
 from ....sharding.layout import Shard
 from ....sharding.mesh import Mesh
@@ -19,9 +21,9 @@ from .moving import as_bits
 HEADS_AXIS = 3  # of [layers, pages, keys and values, heads, ...]
 
 
-def gather(
-    block: Pool, tags_match: jax.Array, is_own: jax.Array, cache: CacheSpec, mesh: Mesh
-) -> tuple[Pool, jax.Array]:
+def gather[B: (Pool, States)](
+    block: B, tags_match: jax.Array, is_own: jax.Array, cache: CacheSpec, mesh: Mesh
+) -> tuple[B, jax.Array]:
     """From each device's share of a block, where `is_own` on the rank that saves it. A tag must match on them all."""
     if mesh.devices == 1:
         return block, tags_match
@@ -38,7 +40,7 @@ def gather(
     return _each_array(join, block, cache), lax.psum((is_own & ~tags_match).astype(jnp.int32), EVERY_AXIS) == 0
 
 
-def spread(block: Pool, cache: CacheSpec, mesh: Mesh) -> Pool:
+def spread[B: (Pool, States)](block: B, cache: CacheSpec, mesh: Mesh) -> B:
     """Each device's share of the block that the first one has. The others have zeros."""
 
     def share(whole: jax.Array, heads: Shard | None) -> jax.Array:
@@ -48,7 +50,9 @@ def spread(block: Pool, cache: CacheSpec, mesh: Mesh) -> Pool:
     return _each_array(share, block, cache) if mesh.devices > 1 else block
 
 
-def _each_array(change: Callable[[jax.Array, Shard | None], jax.Array], block: Pool, cache: CacheSpec) -> Pool:
-    """A draft head's arrays are cut by its own heads."""
+def _each_array(change: Callable[[jax.Array, Shard | None], jax.Array], block: Any, cache: CacheSpec) -> Any:
+    """A snapshot's arrays are cut by heads of their own, and so are a draft head's."""
+    if isinstance(block, States):
+        return jax.tree.map(lambda array: change(array, cache.state and cache.state.heads), block)
     own = jax.tree.map(lambda array: change(array, cache.heads), block._replace(draft=None))
     return own._replace(draft=block.draft and cache.draft and _each_array(change, block.draft, cache.draft))

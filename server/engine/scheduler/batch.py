@@ -38,6 +38,7 @@ class BatchBuilder:
     cache: CacheUpdates = field(default_factory=CacheUpdates)
     unmasked: set[Sequence] = field(default_factory=set)  # whose masks came too late, so that they keep no token
     preemptions: int = 0
+    replayed_drafts: int = 0
     runs_head: bool = False
     admitted_tokens: int = 0  # with what its histories cost, in the same measure
 
@@ -73,6 +74,7 @@ class BatchBuilder:
     def add_drafts(self, index: int, count: int) -> None:
         self.size += count
         self.rows[index] += count
+        self.sequences[index].rows += count
         self.sequences[index].tokens_in_flight += count
 
     def add(self, sequence: Sequence, size: int = 1, chunk_end: int = 0, rows: int = 1) -> None:
@@ -86,6 +88,7 @@ class BatchBuilder:
         self.token_starts.append(len(self.tokens))
         if rows:
             self.stages.add(sequence.stages)
+            sequence.rows = 1
             sequence.steps_in_flight += 1
             sequence.tokens_in_flight += 1
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..kv_cache.manager import Block, Save
+from ..kv_cache.snapshots import Snapshot
 from ..plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, StepPlan, Upload
 from .batch import BatchBuilder
 
@@ -69,6 +70,11 @@ def _histories(batches: list[BatchBuilder], limits: Limits) -> tuple[np.ndarray,
 
 
 def _move(block: Block, limits: Limits) -> Move:
+    if block.snapshot:
+        own = block.transfer
+        return Move(
+            own.key, block.rank, block.first, 0, "", _order(block.snapshot, block.rank, limits), own.is_tiered, True
+        )
     stamps, size = block.stamps + [0] * (limits.block_pages - len(block.stamps)), limits.move_size
     order = [block.slot, block.first, block.count, *stamps, *block.tokens]
     upload = _joined(
@@ -79,9 +85,15 @@ def _move(block: Block, limits: Limits) -> Move:
 
 
 def _save(save: Save, rank: int, limits: Limits) -> Move:
+    if save.snapshot:
+        return Move(save.key, rank, 0, 0, "", _order(save.snapshot, rank, limits), is_tiered=True, is_snapshot=True)
     size = limits.block_pages
-    parts = [_padded(each if own == rank else [], size, -1) for own in range(limits.ranks) for each in save[1:]]
+    parts = [_padded(each if own == rank else [], size, -1) for own in range(limits.ranks) for each in save[1:3]]
     return Move(save.key, rank, 0, len(save.pages), "", _joined(parts, limits.ranks, 2, size), is_tiered=True)
+
+
+def _order(snapshot: Snapshot, rank: int, limits: Limits) -> np.ndarray:
+    return _joined([_padded(snapshot if own == rank else [], 3, -1) for own in range(limits.ranks)], limits.ranks, 3)
 
 
 def _padded(values: Numbers, size: int, padding: int) -> bytes:

@@ -1,5 +1,6 @@
 """Scheduling within one data-parallel rank: who runs, and for how many tokens."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from .batch import BatchBuilder
 from .drafts import DraftPolicy
 
 SHORT_TOKENS = 1024  # new ones, as in most of an agent's turns
+NEIGHBOURS = 8  # the latest of the waiting requests, with which a new one is compared for a shared prefix
 ADMITTED_TOKENS = 2**19  # after which a step admits no more: even cached ones cost the host a millisecond a 100,000
 
 
@@ -49,9 +51,13 @@ class RankScheduler:
         return load < self.limits.slots and pages + load < available
 
     def enqueue(self, sequence: Sequence) -> None:
-        pages = self.cache.count_cached(sequence)
-        cached = (pages + self.cache.connector.count_held(sequence, pages)) * self.limits.page_size
-        self.lane_of(sequence).waiting[sequence] = lacking = sequence.length - cached
+        lane = self.lane_of(sequence)
+        if self.cache.snapshots and self.cache.reuses_prefixes:
+            prompts = [other for other in lane.running if not other.is_decoding]
+            self.cache.snapshots.note_partings(
+                sequence, [*prompts, *itertools.islice(reversed(lane.waiting), NEIGHBOURS)]
+            )
+        lane.waiting[sequence] = lacking = sequence.length - self.cache.count_reusable(sequence)
         sequence.is_short = lacking < SHORT_TOKENS
 
     def release(self, sequence: Sequence) -> None:
@@ -116,11 +122,16 @@ class RankScheduler:
             is_due = sequence.is_decoding and not sequence.is_late
             if not is_due or length + sequence.steps_in_flight >= sequence.longest or batch.size >= most:
                 continue
+            if cache.snapshots and batch.replayed_drafts + sequence.rows - 1 > self.limits.replayed_drafts:
+                continue
             context = length + sequence.tokens_in_flight
             if context > len(sequence.pages) * page_size and not self._grow(sequence, context, batch):
                 continue
             if length >= (sequence.stamped + 1) * page_size:
                 cache.commit(sequence, length - sequence.stages.mask)  # a late mask has the last token computed again
+            if cache.snapshots:
+                cache.snapshots.add_decode(sequence)
+                batch.replayed_drafts += sequence.rows - 1
             batch.add(sequence)
 
     def _prefill(
@@ -152,8 +163,8 @@ class RankScheduler:
                 break
             give(sequence, budget)
         for sequence, count in shares.items():
-            batch.add_chunk(sequence, count)
-            self.cache.commit(sequence, sequence.computed)
+            batch.add_chunk(sequence, self.cache.snapshots.cut(sequence, count) if self.cache.snapshots else count)
+            self.cache.add_chunk(sequence)
 
     def _should_wait(self, sequence: Sequence, advancing: list[Sequence]) -> bool:
         """For its last token or its mask; or because another is getting the next page that it lacks."""

@@ -128,6 +128,8 @@ class Scheduler:
             batch.cache = rank.cache.take_updates()
             if batch.cache.filled:
                 self.connector.note_filled(number, batch.cache.filled)
+            if batch.cache.kept:
+                self.connector.note_kept(number, batch.cache.kept)
             self.totals.preemptions += batch.preemptions
         if all(batch.is_empty for batch in batches):
             return None
@@ -193,7 +195,7 @@ class Scheduler:
     def _abort_corrupt(self, sequences: list[Sequence]) -> list[Output]:
         """Even one that has ended has entries to remove: steps that were sent before the host knew made them."""
         for sequence in sequences:
-            self.ranks[sequence.rank].cache.pool.forget(sequence.digests)
+            self.ranks[sequence.rank].cache.forget(sequence.digests)
         outputs = [Output(sequence.request.id, finish="corrupt") for sequence in sequences if not sequence.has_ended]
         self.totals.tag_mismatches += len(outputs)
         return self._end_finished(outputs)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 OnWritten = Callable[[str, list[bytes], str], None]
 # With how many of the pages were staged, from the first on, and the fault if there was one.
 OnRead = Callable[[int, str], None]
+# With the count of pages that was tried, whether its snapshot was staged, and the fault if there was one.
+OnSnapshot = Callable[[int, bool, str], None]
 
 
 class Carrier:
@@ -22,6 +24,10 @@ class Carrier:
     def read(self, tier: str, key: bytes, first: int, digests: list[bytes], done: OnRead) -> None:
         """Stages a block for a step to take."""
         done(len(digests), "")
+
+    def read_snapshot(self, tier: str, key: bytes, names: dict[int, bytes], done: OnSnapshot) -> None:
+        """Stages the first of these that the tier has. They are by their counts of pages."""
+        done(next(iter(names)), True, "")
 
     def drop(self, key: bytes, first: int) -> None:
         """No step will take this staged block."""

@@ -5,38 +5,22 @@ is the first to go. Disk and a shared store are for other processes too, so they
 """
 
 import itertools
-import logging
-import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from ..kv_cache.connector import KVConnector
-from ..messages import TierStats
 from ..plan import TIER_BLOCKS
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .carrier import Carrier
 from .index import Index
-
-log = logging.getLogger(__name__)
+from .snapshots import SnapshotTiers
+from .tier import Tier
 
 HOST, DISK, STORE = "host", "disk", "store"
 HEADROOM = 1 / 8  # of the pool, saved before anyone asks for it, so that most admissions wait for no copy
-REST_SECONDS = 30.0  # for which a shared store is left alone after it has failed
-
-
-@dataclass(eq=False)
-class _Tier:
-    name: str
-    index: Index | None  # a shared store has its own
-    stats: TierStats = field(default_factory=TierStats)
-    writing: int = 0  # blocks
-    rests_until: float = -math.inf
-
-    def lacks(self, digest: bytes) -> bool:
-        return not self.index or digest not in self.index
 
 
 @dataclass
@@ -53,17 +37,23 @@ class _Load:
     sequence: Sequence
     transfer: Transfer
     asked: int  # the first page that no tier has been asked for
-    blocks: dict[int, _Tier] = field(default_factory=dict)  # being read, or staged
+    blocks: dict[int, Tier] = field(default_factory=dict)  # being read, or staged
 
 
 class Tiers(KVConnector):
     def __init__(
-        self, scheduler: Scheduler, indexes: dict[str, Index | None], page_bytes: int, carrier: Carrier | None = None
+        self,
+        scheduler: Scheduler,
+        indexes: dict[str, Index | None],
+        page_bytes: int,
+        carrier: Carrier | None = None,
+        snapshot_bytes: int = 0,
     ) -> None:
         """`indexes` are by tier, the nearest first. What none holds is left to the scheduler's present connector."""
         self._scheduler, self._limits, self._behind = scheduler, scheduler.limits, scheduler.connector
         self._page_bytes, self._carrier = page_bytes, carrier or Carrier()
-        self._tiers = {name: _Tier(name, index) for name, index in indexes.items()}
+        self._tiers = {name: Tier(name, index, self._carrier, scheduler.clock) for name, index in indexes.items()}
+        self._snapshots = SnapshotTiers(scheduler, self._up, snapshot_bytes, self._carrier)
         self._indexes = [index for index in indexes.values() if index]
         self._host, self._backlogs = self._tiers.get(HOST), [_Backlog() for _ in scheduler.ranks]
         self._loads: dict[bytes, _Load] = {}
@@ -76,7 +66,8 @@ class Tiers(KVConnector):
     @property
     def is_saving(self) -> bool:
         lower = self._lower()
-        return any(tier.writing for tier in lower) or bool(lower and any(each.filled for each in self._backlogs))
+        is_waiting = self._snapshots.is_saving or any(each.filled for each in self._backlogs)
+        return any(tier.writing or is_waiting for tier in lower)
 
     def count_held(self, sequence: Sequence, first: int) -> int:
         wanted, count = sequence.digests[first : sequence.reusable // self._limits.page_size], 0
@@ -90,7 +81,7 @@ class Tiers(KVConnector):
             end = min(len(sequence.digests), sequence.reusable // self._limits.page_size)
         self._note_in_use(sequence.rank, sequence.digests[:first])
         if end == first:
-            return self._behind.look_up(sequence, first)
+            return self._look_further(sequence, first)
         transfer = Transfer(first, end, next(self._keys), is_tiered=True)
         self._loads[transfer.key] = _Load(sequence, transfer, first)
         self._read_ahead()
@@ -99,13 +90,17 @@ class Tiers(KVConnector):
     def load(self, transfer: Transfer, first: int, count: int) -> None:
         if not transfer.is_tiered:
             return self._behind.load(transfer, first, count)
+        if not count:
+            return self._snapshots.load(transfer)
         own, tokens = self._loads[transfer.key], count * self._limits.page_size
         own.blocks.pop(first).stats.loaded_tokens += tokens
-        own.sequence.cached_tokens += 0 if own.sequence.is_resumed else tokens
+        own.sequence.cached_tokens += 0 if own.sequence.is_resumed or self._limits.snapshots else tokens
         self._loaded.update(digests := own.sequence.digests[first : first + count])
         self._note_in_use(own.sequence.rank, digests)
 
     def go_on(self, sequence: Sequence, ended: Transfer) -> Transfer | None:
+        if ended.key in self._loads:
+            return self._look_further(sequence, ended.next)
         return self._behind.look_up(sequence, ended.next) if ended.is_tiered else None
 
     def save(self, transfer: Transfer, first: int, count: int) -> None:
@@ -115,6 +110,9 @@ class Tiers(KVConnector):
         if self._lower():
             self._backlogs[rank].filled |= {digest: None for digest in digests if digest not in self._loaded}
 
+    def note_kept(self, rank: int, snapshots: dict[bytes, int]) -> None:
+        self._snapshots.note_kept(rank, snapshots)
+
     def note_freed(self, sequence: Sequence) -> None:
         backlog, digests = self._backlogs[sequence.rank], sequence.digests[: sequence.stamped]
         last_first, backlog.is_due = digests[::-1], True  # so that a prefix is evicted from its end
@@ -122,13 +120,13 @@ class Tiers(KVConnector):
             backlog.idle[digest] = None
             backlog.idle.move_to_end(digest)
         for tier in self._lower():
-            self._carrier.touch(tier.name, last_first)
+            tier.touch(last_first)
             if tier.index:
-                tier.index.touch(last_first)
                 backlog.filled |= dict.fromkeys(filter(tier.lacks, digests))
 
     def begin_step(self) -> None:
         self._loaded.clear()
+        self._snapshots.begin_step(self._keys.__next__)
         for rank in range(self._limits.ranks):
             self._write_through(rank)
             self._save_coldest(rank, self._headroom)
@@ -145,11 +143,12 @@ class Tiers(KVConnector):
 
     def poll(self) -> None:
         self._behind.poll()
+        self._snapshots.poll()
         for key, own in list(self._loads.items()):
             for first, tier in own.blocks.items():
                 if first < own.transfer.end and first not in own.transfer.landed and self._carrier.is_stuck(tier.name):
                     own.transfer.end = first
-                    self._count_fault(tier, "timeout")
+                    tier.count_fault("timeout")
             if own.sequence.incoming is not own.transfer:
                 del self._loads[key]
                 for first in own.transfer.landed:
@@ -158,9 +157,14 @@ class Tiers(KVConnector):
         for tier in self._tiers.values():
             tier.stats.used_bytes = tier.index.used if tier.index else 0
 
+    def _look_further(self, sequence: Sequence, pages: int) -> Transfer | None:
+        """Once it has what pages the tiers could give."""
+        snapshot = self._limits.snapshots and self._snapshots.look_up(sequence, pages, next(self._keys))
+        return snapshot or self._behind.look_up(sequence, pages)
+
     def _read_ahead(self) -> None:
         """Only so many blocks, as each waits on the device; and slow tiers leave some of that room to host memory."""
-        up = list(filter(self._is_up, self._tiers.values()))
+        up = self._up()
         room = TIER_BLOCKS - sum(len(own.blocks) for own in self._loads.values())
         for own in sorted(self._loads.values(), key=lambda own: own.sequence.request.is_queued):
             transfer = own.transfer
@@ -177,15 +181,10 @@ class Tiers(KVConnector):
 
     def _on_read(self, own: _Load, first: int, digests: list[bytes], count: int, fault: str) -> None:
         transfer, tier = own.transfer, own.blocks[first]
-        if fault:
-            self._count_fault(tier, fault)
+        doubted = []
         if count < len(digests) and first + count < transfer.end:
             doubted, transfer.end = own.sequence.digests[first + count : transfer.end], first + count
-            if tier.index:  # a crash or a cleaner takes many files, and all these are computed again anyway
-                tier.index.discard(doubted)
-                self._carrier.delete(tier.name, doubted)
-            elif fault == "damaged":
-                self._carrier.delete(tier.name, doubted[:1])
+        tier.note_unread(doubted, fault)
         if count and transfer.key in self._loads:
             transfer.landed[first] = count
         elif count:
@@ -216,7 +215,7 @@ class Tiers(KVConnector):
                     host.index.touch([digest])
                 elif digest in pool:
                     block.append(digest)
-                    self._reserve(host, [digest])
+                    host.reserve([digest], self._page_bytes)
             self._copy_out(rank, block, {HOST: [digest for digest in block if digest in host.index]})
         return True
 
@@ -236,21 +235,12 @@ class Tiers(KVConnector):
             while filled and len(block) < size:
                 digest, _ = filled.popitem(last=False)
                 block += [digest] * (digest in pool and any(tier.lacks(digest) for tier in lower))
-            wanted = {tier.name: self._reserve(tier, block) for tier in lower}
+            wanted = {tier.name: tier.reserve(block, self._page_bytes) for tier in lower}
             if (host := self._host) and host.index:  # they cost no further copy now
-                wanted[HOST] = self._reserve(host, block)
+                wanted[HOST] = host.reserve(block, self._page_bytes)
                 host.index.spare(wanted[HOST])
             self._copy_out(rank, block, wanted)
         backlog.is_due = False
-
-    def _reserve(self, tier: _Tier, digests: list[bytes]) -> list[bytes]:
-        """Those that it lacked and now has room for. They count as held at once, since reads wait for writes."""
-        new, index = list(filter(tier.lacks, digests)), tier.index
-        if not index:
-            return new
-        if evicted := [key for digest in new for key in index.add(digest, self._page_bytes)]:
-            self._carrier.delete(tier.name, evicted)
-        return list(filter(index.__contains__, new))
 
     def _copy_out(self, rank: int, block: list[bytes], wanted: dict[str, list[bytes]]) -> None:
         if wanted := {name: digests for name, digests in wanted.items() if digests}:
@@ -263,27 +253,15 @@ class Tiers(KVConnector):
         tier = self._tiers[name]
         tier.writing -= 1
         tier.stats.saved_tokens += (len(wanted[name]) - len(lost)) * self._limits.page_size
-        if fault:
-            self._count_fault(tier, fault)
-        if tier.index and lost:
-            tier.index.discard(lost)
-            stale = tier.index.evict(len(lost) * self._page_bytes) if fault == "full" else []  # or they stay for ever
-            self._carrier.delete(name, lost + stale)
+        tier.note_unwritten(lost, self._page_bytes, fault)
 
-    def _lower(self) -> list[_Tier]:
-        return [tier for tier in self._tiers.values() if tier is not self._host and self._is_up(tier)]
+    def _up(self) -> list[Tier]:
+        return [tier for tier in self._tiers.values() if tier.is_up]
 
-    def _is_up(self, tier: _Tier) -> bool:
-        return self._scheduler.clock() >= tier.rests_until and not self._carrier.is_stuck(tier.name)
-
-    def _count_fault(self, tier: _Tier, fault: str) -> None:
-        tier.stats.faults[fault] += 1
-        if tier.stats.faults[fault] == 1:
-            log.warning("The %s tier had a fault (%s). Its pages are computed again; see the metrics", tier.name, fault)
-        if not tier.index and fault in ("failed", "timeout"):
-            tier.rests_until = self._scheduler.clock() + REST_SECONDS
+    def _lower(self) -> list[Tier]:
+        return [tier for tier in self._up() if tier is not self._host]
 
 
-def _nearest(tiers: list[_Tier], digest: bytes) -> _Tier | None:
+def _nearest(tiers: list[Tier], digest: bytes) -> Tier | None:
     """A shared store may have anything."""
     return next((tier for tier in tiers if not tier.index or digest in tier.index), None)

@@ -80,6 +80,9 @@ class MooncakeStore(Store):
             np.frombuffer(each, np.uint8).copy() for each in itertools.takewhile(lambda each: each is not None, handles)
         ]
 
+    def find(self, keys: list[bytes]) -> int:
+        return next((index for index, is_there in enumerate(self._look_up(keys).values()) if is_there), 0)
+
     def put(self, values: dict[bytes, np.ndarray]) -> None:
         present = self._look_up(list(values))
         if new := {_name(key): value for key, value in values.items() if not present[_name(key)]}:

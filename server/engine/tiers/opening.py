@@ -11,7 +11,9 @@ import jax.numpy as jnp
 
 from ....checkpoints.stored import Checkpoint, fingerprint_of_each_kind, identity, linears
 from ....kernels.pages import PAGE_SIZE
+from ....model.cache import CacheSpec
 from ....model.decoder import Decoder
+from ....model.recurrence import States
 from ..kv_cache.prefix import DIGEST_BYTES
 from ..options import Options, flag
 from ..planner.memory import size_of
@@ -33,10 +35,14 @@ DISK_SHARE = 0.5  # of the room that the disk has, unless --disk-cache-gb is giv
 def namespace_of(checkpoint: Checkpoint, whole: Decoder) -> bytes:
     """All that decides a page's bytes but its digest, which covers the account, the salt and the tokens."""
     storages = sorted({(each.source.role, each.storage) for each in linears(whole)})
-    page = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves(whole.cache.shapes(1))]
+    page = [(leaf.shape, leaf.dtype.name) for leaf in jax.tree.leaves([whole.cache.shapes(1), _snapshot(whole.cache)])]
     model = identity(checkpoint, whole.config), repr(whole.config.head), fingerprint_of_each_kind(checkpoint)
     facts = LAYOUT_VERSION, model, storages, jnp.dtype(whole.dtype).name, page
     return hashlib.blake2b(repr(facts).encode(), digest_size=DIGEST_BYTES).digest()
+
+
+def _snapshot(cache: CacheSpec) -> States | None:
+    return cache.state and cache.state.block()
 
 
 class Stores:
@@ -68,16 +74,22 @@ class Stores:
         """To a model whose weights are not loaded yet."""
         self._namespace = namespace_of(checkpoint, whole)
         self._page_bytes = size = size_of(whole.cache.shapes(1)) + CHECKSUM_BYTES
+        self._snapshot_bytes = size_of(_snapshot(whole.cache)) + CHECKSUM_BYTES
         for name, capacity in self._capacities.items():
             if capacity < size:
                 raise ValueError(f"--{name}-cache-gb is less than one page, which is {size / GB:.2g} GB")
+            if capacity < self._snapshot_bytes:
+                raise ValueError(
+                    f"--{name}-cache-gb is less than one state, which is {self._snapshot_bytes / GB:.2g} GB"
+                )
             log.info("The %s tier: %d tokens in %.3g GB", name, capacity // size * PAGE_SIZE, capacity / GB)
 
     def connect(self, scheduler: Scheduler, runner: Runner, defer: Callable[[Job], None]) -> None:
         """`defer` hands a call to the scheduler's thread."""
         cache, limits, namespace = runner.programs.cache.whole, runner.limits, self._namespace
         indexes = {name: Index(self._capacities[name]) if name != STORE else None for name in self._stores}
-        carrier = ThreadCarrier(self._stores, namespace, cache.shapes(limits.block_pages), runner.devices.all[0], defer)
+        shapes = cache.shapes(limits.block_pages), _snapshot(cache)
+        carrier = ThreadCarrier(self._stores, namespace, shapes, runner.devices.all[0], defer)
         if disk := indexes.get(DISK):
             digests = {key_of(key, namespace): size for key, size in self._found.items()}
             carrier.delete(DISK, [evicted for item in digests.items() for evicted in disk.add(*item)])
@@ -85,4 +97,4 @@ class Stores:
         runner.blocks = runner.blocks._replace(
             load=lambda move: runner.on_first_device(carrier.take(move)), save=carrier.put
         )
-        scheduler.connect(Tiers(scheduler, indexes, self._page_bytes, carrier))
+        scheduler.connect(Tiers(scheduler, indexes, self._page_bytes, carrier, self._snapshot_bytes))

@@ -53,6 +53,10 @@ class Store(Protocol):
         """The values, as buffers, up to the first that is missing."""
         ...
 
+    def find(self, keys: list[bytes]) -> int:
+        """The index of the first that it has, or else 0. Only a store that others write to is given several."""
+        return 0
+
     def put(self, values: dict[bytes, np.ndarray]) -> None: ...
 
     def delete(self, keys: list[bytes]) -> None: ...

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..plan import Move
 from ..runner.moving import empty_block
-from .carrier import Carrier, OnRead, OnWritten
+from .carrier import Carrier, OnRead, OnSnapshot, OnWritten
 from .stores import Store, sealed, unseal
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,14 @@ class Lane:
 
 class ThreadCarrier(Carrier):
     def __init__(
-        self, stores: dict[str, Store], namespace: bytes, shapes: Any, device: Any, defer: Callable[[Job], None]
+        self,
+        stores: dict[str, Store],
+        namespace: bytes,
+        shapes: tuple[Any, Any],
+        device: Any,
+        defer: Callable[[Job], None],
     ) -> None:
-        """`shapes` are those of a block, and `defer` hands a call to the engine's loop."""
+        """`shapes` are those of a block and of a snapshot, and `defer` hands a call to the engine's loop."""
         self._lanes, self._copiers = {name: Lane(name, store) for name, store in stores.items()}, Workers(COPIERS)
         self._namespace, self._shapes, self._device, self._defer = namespace, shapes, device, defer
         self._expected: dict[bytes, tuple[list[bytes], Future[dict[bytes, np.ndarray]]]] = {}
@@ -91,14 +96,21 @@ class ThreadCarrier(Carrier):
             self._lanes[tier].workers.submit(partial(self._write, self._lanes[tier], own, values, done))
 
     def read(self, tier: str, key: bytes, first: int, digests: list[bytes], done: OnRead) -> None:
-        def get() -> None:
-            values, fault = lane.attempt(lane.store.get, keys := self._keys(digests))
-            if values:
-                self._copiers.submit(partial(self._stage, (key, first), dict(zip(keys, values, strict=False)), done))
-            else:
-                self._defer(partial(done, 0, fault))
+        (lane := self._lanes[tier]).workers.submit(
+            partial(self._read, lane, (key, first), digests, self._shapes[0], done)
+        )
 
-        (lane := self._lanes[tier]).workers.submit(get)
+    def read_snapshot(self, tier: str, key: bytes, names: dict[int, bytes], done: OnSnapshot) -> None:
+        def find() -> None:
+            index, fault = lane.attempt(lane.store.find, self._keys(list(names.values())))
+            pages = list(names)[index or 0]
+            if fault:
+                return self._defer(partial(done, pages, False, fault))
+            self._read(
+                lane, (key, pages), [names[pages]], self._shapes[1], lambda count, fault: done(pages, count > 0, fault)
+            )
+
+        (lane := self._lanes[tier]).workers.submit(find)
 
     def drop(self, key: bytes, first: int) -> None:
         del self._staged[key, first]
@@ -135,9 +147,16 @@ class ThreadCarrier(Carrier):
         lost, fault = lane.attempt(put)
         self._defer(partial(done, lane.name, digests if fault else lost, fault or "damaged" * bool(lost)))
 
-    def _stage(self, place: tuple[bytes, int], values: dict[bytes, Any], done: OnRead) -> None:
+    def _read(self, lane: Lane, place: tuple[bytes, int], digests: list[bytes], shapes: Any, done: OnRead) -> None:
+        values, fault = lane.attempt(lane.store.get, keys := self._keys(digests))
+        if values:
+            self._copiers.submit(partial(self._stage, place, dict(zip(keys, values, strict=False)), shapes, done))
+        else:
+            self._defer(partial(done, 0, fault))
+
+    def _stage(self, place: tuple[bytes, int], values: dict[bytes, Any], shapes: Any, done: OnRead) -> None:
         try:
-            block, count = jax.tree.map(empty_block, self._shapes), 0
+            block, count = jax.tree.map(empty_block, shapes), 0
             for key, value in values.items():
                 if not unseal(key, value, [leaf[:, count] for leaf in jax.tree.leaves(block)]):
                     break

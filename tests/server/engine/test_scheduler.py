@@ -17,13 +17,15 @@ from support.fake_device import QUEUE_SECONDS, VOCAB, FakeMatchers, assert_idle,
 class Unreliable(KVConnector):
     """Its blocks land late and out of order, and now and then it gives up."""
 
-    def __init__(self, rng):
-        self.rng, self.fetching, self.loaded = rng, {}, 0
+    def __init__(self, rng, has_state):
+        self.rng, self.fetching, self.loaded, self.has_state, self.snapshots = rng, {}, 0, has_state, {}
 
     def look_up(self, sequence, first):
-        if sequence.request.prefill and first < (end := sequence.reusable // 4):
+        if sequence.request.prefill and sequence.computed // 4 < (end := sequence.reusable // 4):
             self.fetching[sequence] = [(at, min(2, end - at)) for at in range(first, end, 2)]
-            return Transfer(first, end)
+            self.fetching[sequence] += [(end, 0)] * self.has_state
+            self.snapshots[key := self.rng.randbytes(8)] = sequence.tokens(0, 4 * end).tolist()
+            return Transfer(first, end, key, awaits_snapshot=self.has_state)
 
     def load(self, transfer, first, count):
         self.loaded += count
@@ -36,14 +38,16 @@ class Unreliable(KVConnector):
                 sequence.incoming.landed.update([blocks.pop(self.rng.randrange(len(blocks)))])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_arrivals_aborts_preemptions_drafts_masks_penalties_and_transfers(seed, monkeypatch):
     monkeypatch.setattr(loop, "MASK_SECONDS", -1)
     monkeypatch.setattr(loop, "POLL_SECONDS", 0)
     rng, drafts = random.Random(seed), [0, 3, 15][seed % 3]
     sizes = {"slots": rng.choice([4, 9]), "step_tokens": rng.choice([3, 16, 100]), "block_pages": 2}
+    sizes["snapshots"] = 2 * sizes["slots"] * (seed >= 24)
     core = make_core(ranks=1 + seed % 2, pages=30, drafts=drafts, **sizes)
-    core.scheduler.connect(connector := Unreliable(rng))
+    core.scheduler.connect(connector := Unreliable(rng, seed >= 24))
+    core._device.snapshot_of = lambda move: connector.snapshots[move.key]
     matchers, requests, outputs, aborted = FakeMatchers(core, rng.choice([0.3, 0.9])), [], [], set()
 
     def step():

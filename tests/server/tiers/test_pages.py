@@ -237,7 +237,9 @@ def test_a_restart_on_another_mesh_finds_the_pages(tmp_path, case):
     common = f"--dtype float32 --kv-tokens 1024 --max-running 2 --max-step-tokens 4 --disk-cache {tmp_path}/kv"
     for (flags, count), cached in zip(servers, [[0, 0], [128, 192]], strict=True):
         variables = by_flags() if count > 1 else [{}]
-        with cluster(tmp_path / "logs", model, *f"{common} --speculate off {flags}".split(), variables=variables) as hosts:
+        with cluster(
+            tmp_path / "logs", model, *f"{common} --speculate off {flags}".split(), variables=variables
+        ) as hosts:
             with hosts[0].client() as client, ThreadPoolExecutor(2) as pool:
                 bodies = [{"prompt": prompt, "temperature": 0, "logprobs": 0, "max_tokens": 3} for prompt in prompts]
                 got = list(pool.map(lambda body: client.post("/v1/completions", json=body).json(), bodies))

@@ -10,8 +10,9 @@ from ascua.server.engine.kv_cache.prefix import joined_digests, split_digests
 from ascua.server.engine.messages import Request
 from ascua.server.engine.process import core as loop
 from ascua.server.engine.tiers.carrier import Carrier
-from ascua.server.engine.tiers.connector import REST_SECONDS, Tiers
+from ascua.server.engine.tiers.connector import Tiers
 from ascua.server.engine.tiers.index import Index
+from ascua.server.engine.tiers.tier import REST_SECONDS
 from support.fake_device import VOCAB, FakeMatchers, assert_idle, audit, drain, expected, make_core
 
 
@@ -52,6 +53,17 @@ class SlowCarrier(Carrier):
 
         self._orders[tier].append(get)
 
+    def read_snapshot(self, tier, key, names, done):
+        def find():
+            pages = next((pages for pages, name in names.items() if name in self.stores[tier]), max(names))
+            is_there = names[pages] in self.stores[tier]
+            is_damaged = is_there and self._rng.random() < self.failing
+            if is_there and not is_damaged:
+                self.staged[key, pages] = self.stores[tier][names[pages]]
+            done(pages, is_there and not is_damaged, "damaged" if is_damaged else "")
+
+        self._orders[tier].append(find)
+
     def drop(self, key, first):
         del self.staged[key, first]
 
@@ -74,7 +86,8 @@ class Tiered:
         )
         self.indexes = {name: pages and Index(pages) for name, pages in capacities.items()}
         self.scheduler.connect(behind or KVConnector())
-        self.scheduler.connect(Tiers(self.scheduler, self.indexes, 1, self.carrier))
+        self.scheduler.connect(Tiers(self.scheduler, self.indexes, 1, self.carrier, 1))
+        self.core._device.snapshot_of = lambda move: self.carrier.staged.pop((move.key, move.first))
         self.stats, self.core._announce = self.scheduler.totals.tiers, self._take_blocks
 
     def step(self):
@@ -97,7 +110,7 @@ class Tiered:
     def _take_blocks(self, plan):
         """What was saved must be the very tokens of the request that loads it."""
         limits = self.scheduler.limits
-        for move in plan.imports:
+        for move in (move for move in plan.imports if not move.is_snapshot):
             tokens = move.upload[move.rank, 3 + limits.block_pages :][: move.count * limits.page_size]
             assert self.carrier.staged.pop((move.key, move.first)) == tokens.tolist()
 
@@ -113,6 +126,7 @@ def test_random_traffic_over_slow_and_failing_tiers(seed, monkeypatch):
     rng, tiers = random.Random(seed), {"host": 40, "disk": 90, "store": None}
     capacities = {name: pages for bit, (name, pages) in enumerate(tiers.items()) if (1 + seed % 7) >> bit & 1}
     sizes = {"ranks": 1 + seed % 2, "pages": 30, "drafts": [0, 3][seed // 2 % 2], "cp": 1 + seed % 3 // 2}
+    sizes["snapshots"] = 8 * (seed % 5 in (1, 3))
     own = Tiered(capacities, seed, rng.choice([0.5, 0.9]), 0.05, step_tokens=rng.choice([3, 16]), **sizes)
     FakeMatchers(own.core, 0.5)
     requests, aborted = [], set()
@@ -139,6 +153,7 @@ def test_random_traffic_over_slow_and_failing_tiers(seed, monkeypatch):
         assert tokens == (want[: len(tokens)] if request.id in aborted else want)
     assert own.scheduler.totals.preemptions and sum(each.loaded_tokens for each in own.stats.values())
     assert not own.carrier.staged
+    assert any(each.loaded_snapshots for each in own.stats.values()) == bool(sizes["snapshots"])
     for name, index in own.indexes.items():
         assert not index or (index.used == len(own.carrier.stores[name]) <= index.capacity)
     assert_idle(own.core)
