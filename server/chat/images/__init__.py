@@ -1,0 +1,1 @@
+"""Pictures, from a client's file to the engine's pixels. A prompt is laid out from their headers alone."""
