@@ -18,7 +18,7 @@ from .. import mosaic
 from ..mosaic import Interpret, Ref, across, load
 from . import Gates, Mixer, reference
 
-SLICES, WARPS, BLOCKS_PER_SM = 32, 4, 3
+SLICES, WARPS, BLOCKS_PER_SM = 32, 4, 2
 STREAMS, HIDDEN_STEP, MOST_HIDDEN = 4, 1024, 4096  # what the layouts take, and the registers hold
 # A warp has whole rows of a slice; and every warp has a part of each slice's in a lane.
 SLICE = plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 128), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
