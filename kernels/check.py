@@ -210,7 +210,8 @@ def _delta_error(needs: Needs, kernels: Kernels) -> float:
     for step, decay in itertools.product((SHORT_RUNS, LONG_RUNS), ("any", "slow")):
         runs, real = samples.runs_of(step), sum(run[0] for run in step)
         rows = samples.random_delta_rows(rng, runs, real + 3, heads, needs.activations, decay, parallel=decay == "slow")
-        errors.append(delta_error(*jax.device_get((tested(runs, rows, states), plain(runs, rows, states))), real))
+        got, want = jax.device_get([each(runs, rows, states) for each in (tested, plain)])
+        errors.append(delta_error(got, want, real))
     return float(np.max(errors))
 
 

@@ -23,7 +23,7 @@ from .kernel import KernelCase, Size
 from .matmul import ByHead, Matmul
 from .prefill import PrefillAttention
 from .routing import Choosing, Sorting
-from .streams import Reading
+from .streams import DepthAttention, Reading
 from .workers import Case
 
 GPUS = 8
@@ -165,12 +165,13 @@ def real_cases() -> list[Case]:
         dense("kimi", "plain", 64, tuned=True),
         by_head(64, GPUS),
         *(attention(kind, "fp8", 64) for kind in kinds),
-        *(attention(kind, "bf16", 64, tuned=True) for kind in kinds[:2]),
+        attention("latent", "bf16", 64, tuned=True),
         expanded("fp8", CHUNK, tp=GPUS),
         write("kimi", "fp8", 64),
         *routing("kimi", 64, ep=8),
         delta("k3", 16, 1, CHUNK),
         reading(64),
+        KernelCase("depth k3 64 tokens", DepthAttention(9, 64, 7168), DECODE._replace(elements=DECODE.calls * 7168)),
         engine("kimi", "tp", "fp8"),
         drafting("glm-5.2", "mtp", layers=1),
         drafting("kimi", "eagle3", layers=1),
@@ -180,7 +181,7 @@ def real_cases() -> list[Case]:
         experts("kimi", "down", "int4", 64, "ep=8", tuned=True),
         experts("glm-5.2", "gate+up", "int4", 64, "tp=8", tuned=True),
         experts("glm-5.2", "gate+up", "fp8", 64, "tp=8", tuned=True),
-        *(attention(kind, "bf16", 64, tuned=True) for kind in kinds[2:]),
+        *(attention(kind, "bf16", 64, tuned=True) for kind in kinds if kind != "latent"),
         delta("k3", 16, 64, 2),
         delta("k3", 16, 1, 2),
         delta("flash", GPUS, 32, 8),
@@ -249,6 +250,7 @@ def small_cases() -> list[Case]:
         WriteCase("write fp8", latent, "fp8", 3, SMALL),
         DeltaCase("delta", DeltaHeads(1, WIDTH), 1, 3, SMALL),
         KernelCase("streams", Reading(Mixer(4, 1024, 2, 1e-6, 1e-5), 1), SMALL),
+        KernelCase("depth", DepthAttention(2, 1, 1024), SMALL),
         kimi,
         replace(kimi, name="drafts glm-5.2 mtp", config=glm, speculate="mtp"),
     ]

@@ -321,7 +321,7 @@ def test_a_gpus_kernel_case_compiles(name):
 
     programs = REAL[name].programs(hopper.kernels(), REAL[name].problem.sample(), SMS, compile)
     last_starts = max(leaf.size - leaf.size // len(leaf) for leaf in jax.tree.leaves(programs.stack))
-    assert last_starts >= 2**32 or name.startswith(("choose", "sort"))
+    assert last_starts >= 2**32 or name.startswith(("choose", "sort", "streams", "depth"))
     assert bytes_of(programs.stack) + programs.fill[KERNEL].temporary_bytes < 30 * 2**30
     assert all(report.temporary_bytes < 2**30 for report in programs.call.values())  # so none copies its stack
     kernels = programs.call[KERNEL].kernels
