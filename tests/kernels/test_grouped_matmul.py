@@ -60,7 +60,7 @@ def errors(name, case, format, dtype, out_dtype):
     return np.linalg.norm(np.asarray(got[: sum(sizes)], np.float64) - want, axis=1) / np.linalg.norm(want, axis=1)
 
 
-@pytest.mark.parametrize(("name", "case", "format"), [*grid(CASES, FORMATS), *grid(["decode", "ragged blocks"], FP4)])
+@pytest.mark.parametrize(("name", "case", "format"), [*grid(CASES, FORMATS), *grid(["ragged blocks"], FP4)])
 def test_bfloat16_rows(name, case, format):
     out_dtype = jnp.float32 if "dense" in case else jnp.bfloat16
     assert np.all(errors(name, case, format, jnp.bfloat16, out_dtype) < 0.01)

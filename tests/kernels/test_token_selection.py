@@ -18,8 +18,8 @@ CASES = {  # heads, (new tokens, context length) of each sequence
     "long decode": (GLM, [(1, 2500)]),
     "mixed": (SMALL, [(1, 200), (11, 70), (3, 300)]),
     "pooled": (IndexHeads(32, 128, 256, pool=4), [(5, 5), (1, 1031), (10, 266), (1, 512)]),
-    "pooled, in several rounds": (IndexHeads(32, 128, 64, pool=4), [(2, 70), (1, 10_001)]),
 }
+LONG = {"pooled, in several rounds": (IndexHeads(32, 128, 64, pool=4), [(2, 70), (1, 10_001)])}
 KV_DTYPES = {"bf16": jnp.bfloat16, "fp8": jnp.float8_e4m3fn}
 
 
@@ -31,7 +31,7 @@ def select(name, heads, batch, *arguments):
 
 
 def check_choice(name, case, kv_dtype, dtype):
-    heads, sequences = CASES[case]
+    heads, sequences = (CASES | LONG)[case]
     batch, queries, weights, pages = random_selection(np.random.default_rng(0), sequences, heads, kv_dtype, dtype)
     chosen, keys = select(name, heads, batch, queries, weights, pages), pool_rows(pages)
     counts = np.asarray(heads.counts(batch.positions()))
@@ -50,6 +50,12 @@ def check_choice(name, case, kv_dtype, dtype):
 
 @pytest.mark.parametrize(("name", "case", "kv_dtype"), list(grid(CASES, KV_DTYPES)))
 def test_the_best_tokens_are_chosen(name, case, kv_dtype):
+    check_choice(name, case, KV_DTYPES[kv_dtype], jnp.bfloat16)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "case", "kv_dtype"), list(grid(LONG, KV_DTYPES)))
+def test_long_contexts(name, case, kv_dtype):
     check_choice(name, case, KV_DTYPES[kv_dtype], jnp.bfloat16)
 
 
