@@ -20,17 +20,14 @@ class Exchange:
     """
 
     split: Split
-    first_expert: jax.Array | int  # of this device's
+    first_expert: jax.Array  # of this device's
     first_row: jax.Array | None  # of its stretch; None if it has all the rank's rows
     count: jax.Array  # [1]: of those rows, the ones that are not padding
 
     @staticmethod
     def of(routing: Routing, layout: Layout, tokens: int, count: jax.Array) -> "Exchange":
-        split, first_expert = (
-            layout.split("expert_width") | layout.split("experts"),
-            own_experts(routing, layout).start(),
-        )
-        size, rest = divmod(tokens, layout.mesh.tp)
+        split = layout.split("expert_width") | layout.split("experts")
+        first_expert, (size, rest) = own_experts(routing, layout).start(), divmod(tokens, layout.mesh.tp)
         if rest or split.spans != EVERY_AXIS:
             return Exchange(split, first_expert, None, count)
         first = lax.axis_index("tp") * size

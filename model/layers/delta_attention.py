@@ -37,10 +37,10 @@ class DeltaAttention(nnx.Module):
         rows, gates = jnp.concatenate([qkv, widened[:, 0], betas], axis=1), gates if gates.size else widened[:, 1]
 
         joined, history, log = plan.join(rows, states.history, scratch.log, at.recurrent)
-        convolved = [self._convolve(joined, plan.windows, part * width, at.stack) for part in range(3)]
+        queries, keys, values = (self._convolve(joined, plan.windows, part * width, at.stack) for part in range(3))
         decays = self._log_decays(joined[plan.windows[-1], 3 * width : 4 * width], at.stack)
         betas = jax.nn.sigmoid(joined[plan.windows[-1], 4 * width :].astype(jnp.float32))
-        out, matrices = plan.advance(*convolved, decays, betas, states.matrices, at.recurrent)
+        out, matrices = plan.advance(queries, keys, values, decays, betas, states.matrices, at.recurrent)
 
         out = self.norm(out[plan.new], at.stack, jnp.float32).reshape(len(x), -1)
         out = self.out((out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype), *where)

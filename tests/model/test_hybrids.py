@@ -26,8 +26,12 @@ from support.oracle import recorded
 from support.shapes import describe
 from support.stepping import TENTATIVE, TOKENS, Chunk, Request, Stepper, error_in_any_chunks, error_of, feed, text_of
 
-# K3.1 has all that K3 has, and K3 all that Kimi-Linear has but for the gate of low rank and the unbounded decay.
-MODELS = ["kimi-linear", "glm-5.3-flash", "kimi-k3.1", pytest.param("kimi-k3", marks=pytest.mark.exhaustive)]
+# The first two have all that the others have but Kimi-Linear's unbounded decay, which test_parity.py covers.
+MODELS = [
+    "glm-5.3-flash",
+    "kimi-k3.1",
+    *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("kimi-linear", "kimi-k3")),
+]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +67,7 @@ def test_two_requests_resume_from_one_snapshot(stepper_of, name):
 
 
 def test_a_snapshot_may_lie_among_the_replayed_rows(stepper_of):
-    stepper, run = stepper_of("kimi-linear"), recorded("kimi-linear")["runs"][0]
+    stepper, run = stepper_of("kimi-k3.1"), recorded("kimi-k3.1")["runs"][0]
     text = text_of(run)
     stepper.step([Chunk(0, 0, text[: 20 + TENTATIVE], 0, 0, 20, 0)])
     stepper.step([Chunk(0, 24, text[24:25], 20, 0, 24, 0, snapshot_at=21, snapshot=7)])
@@ -71,7 +75,7 @@ def test_a_snapshot_may_lie_among_the_replayed_rows(stepper_of):
     assert error_of(stepper.step([Chunk(0, 50, text[50:], 50, 1, len(text), 1)])[0], run) < 0.002
 
 
-@pytest.mark.parametrize("name", ["kimi-linear", "glm-5.3-flash"])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_denied_sequence_and_padding_store_nothing(stepper_of, name):
     stepper = stepper_of(name)
     before = jax.tree.map(np.array, stepper.pool)
@@ -133,7 +137,7 @@ def test_other_sizes(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
-        pytest.param("glm-5.3-flash", "tp=4,cp=2,ep=4", marks=pytest.mark.slow),
+        pytest.param("glm-5.3-flash", "tp=4,cp=2,ep=4", marks=pytest.mark.exhaustive),
         pytest.param("kimi-k3.1", "dp=2,tp=2,ep=2", marks=pytest.mark.slow),
         pytest.param("kimi-linear", "tp=4,cp=4", marks=pytest.mark.exhaustive),
         pytest.param("glm-5.3-flash", "dp=2,tp=2", marks=pytest.mark.exhaustive),

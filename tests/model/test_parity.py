@@ -7,7 +7,8 @@ import ascua
 from support import hybrids, releases, tiny
 from support.oracle import assert_cached_runs_match, assert_matches, recorded, stats
 
-PAGED = [name for name in releases.RELEASES if name not in hybrids.NAMES]  # test_hybrids.py has the others
+# test_hybrids.py takes the models with recurrent layers through their cases without an engine.
+MARKS = dict.fromkeys(hybrids.NAMES, pytest.mark.exhaustive) | {"kimi-linear": pytest.mark.slow}
 
 
 @pytest.mark.optimised
@@ -32,7 +33,7 @@ def test_random_model(family, kernels, tmp_path):
 
 
 @pytest.mark.optimised  # a sparse model's choice among near ties follows the last bits
-@pytest.mark.parametrize("name", PAGED)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in releases.RELEASES])
 def test_kimi_and_glm_as_published(name, tmp_path):
     folder = releases.write_release(tmp_path, name)
     engine = ascua.Engine(folder, dtype="float32", kv_tokens=512, max_running=4, max_step_tokens=4)
@@ -45,7 +46,7 @@ def test_kimi_and_glm_as_published(name, tmp_path):
     "name",
     [
         pytest.param(name, marks=pytest.mark.slow if name in ("kimi-k2.5", "glm-5.2") else pytest.mark.exhaustive)
-        for name in PAGED
+        for name in releases.RELEASES
     ],
 )
 def test_kimi_and_glm_on_the_portable_kernels(name, tmp_path):
