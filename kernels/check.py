@@ -160,10 +160,11 @@ def _prefill_error(needs: Needs, kernels: Kernels) -> float:
     assert heads
 
     def attend(prepare: Any, batch: Batch, queries: jax.Array, pages: Any, expansion: Any) -> Attended | None:
-        prefill = prepare(batch, heads)
+        prefill = prepare(batch, heads, heads.ways - 1)
         return prefill and prefill.attend(_softened(queries, heads.scale), pages, jnp.int32(1), expansion)
 
     inputs = samples.random_prefill_attention(rng, LONG_CHUNKS, heads, needs.kv, needs.activations)
+    inputs = samples.dealt(inputs[0], heads.ways), *inputs[1:]
     run = jax.jit(attend, static_argnums=0)
     if (got := run(kernels.prefill_attention, *inputs)) is None:  # it never takes such heads
         return 0

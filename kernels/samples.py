@@ -1,6 +1,7 @@
 """Random inputs for comparing a kernel with its reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +82,8 @@ def random_latent_attention(
     padding: int = 3,
 ) -> tuple[Batch, jax.Array, LatentPages]:
     batch, used = random_batch(rng, sequences, padding)
-    pages = LatentPages(*(_random_pages(rng, used, (width,), kv_dtype) for width in (heads.latent, heads.rotary)))
+    pages = LatentPages(_random_pages(rng, used, (heads.latent,), kv_dtype), None)
+    pages = pages._replace(rotary=_random_pages(rng, used, (heads.rotary,), kv_dtype)) if heads.rotary else pages
     return batch, random_rows(rng, batch, (heads.queries, heads.latent + heads.rotary), dtype), pages
 
 
@@ -155,7 +157,8 @@ def random_write(
     if isinstance(heads, IndexHeads):
         parts = [part(0, heads.dim, normed=True, centred=True, pairs=heads.dim // 4)]
     else:  # after some columns of queries
-        parts = [part(64, heads.latent, normed=True), part(64 + heads.latent, heads.rotary, pairs=heads.rotary // 2)]
+        parts = [part(64, heads.latent, normed=True)]
+        parts += [part(64 + heads.latent, heads.rotary, pairs=heads.rotary // 2)] if heads.rotary else []
     rows = rng.normal(0.5, 1, (tokens, parts[-1].start + parts[-1].width)) * rng.uniform(0.1, 10, (tokens, 1))
     places = rng.permutation(page_count * PAGE_SIZE)[:tokens]
     rows[-1], places[-1] = np.nan, page_count * PAGE_SIZE
@@ -174,6 +177,11 @@ def random_batch(rng: np.random.Generator, sequences: Sequences, padding: int) -
         used[owned[page], offset] = True
     starts, *indices = (jnp.asarray(array, jnp.int32) for array in (np.cumsum([0, *counts]), lengths, slots, table))
     return Batch(starts, indices[0], indices[1], indices[2], tokens=int(counts.sum()) + padding), used
+
+
+def dealt(batch: Batch, ways: int) -> Batch:
+    """As if its pool were each device's share of one that is dealt over several."""
+    return replace(batch, page_table=batch.page_table * ways + jnp.arange(batch.page_table.shape[1]) % ways)
 
 
 def random_rows(rng: np.random.Generator, batch: Batch, row: tuple[int, ...], dtype: DTypeLike) -> jax.Array:

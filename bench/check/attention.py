@@ -122,7 +122,8 @@ class LatentAttention(Paging):
         return 2 * self.heads.queries * (2 * self.heads.latent + self.heads.rotary)
 
     def layer(self, kernels: Kernels, sample: Sample) -> LatentPages:
-        return LatentPages(*(self.pages(sample, (width,)) for width in (self.heads.latent, self.heads.rotary)))
+        latents, rotary = self.pages(sample, (self.heads.latent,)), self.heads.rotary
+        return LatentPages(latents, self.pages(sample, (rotary,)) if rotary else None)
 
     def bind(self, kernels: Kernels, sample: Sample, **tuning: Any) -> Call:
         attend = kernels.latent_attention(sample.batch, self.heads, **tuning)

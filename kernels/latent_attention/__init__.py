@@ -18,7 +18,7 @@ from ..pages import Pages
 class LatentHeads:
     queries: int
     latent: int
-    rotary: int
+    rotary: int  # may be 0
     scale: float  # of the attention logits
     ways: int = 1  # devices to which a context's pages are dealt
 
@@ -27,7 +27,11 @@ class LatentPages(NamedTuple):
     """Apart, so that in FP8 each has its own scale: a rotary key is not normed, and can dwarf its latent."""
 
     latents: Pages  # rows of [latent]
-    rotary: Pages  # rows of [rotary]
+    rotary: Pages | None  # rows of [rotary]
+
+    @property
+    def parts(self) -> list[Pages]:
+        return [part for part in self if part]
 
 
 # (queries [tokens, heads, latent + rotary], pages, layer) -> `out` of [tokens, heads, latent].

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from ..attended import Attended
 from ..batch import Batch
 from ..native import operands
+from ..pages import Pages
 from . import AttendLatents, LatentHeads, LatentPages
 
 
@@ -20,5 +21,6 @@ def attend_latents(
     handler: str, queries: jax.Array, pages: LatentPages, layer: jax.Array, heads: LatentHeads, *contexts: jax.Array
 ) -> Attended:
     """Calls a kernel built on cpu.h. `contexts` are its own operands, which say what each query sees."""
-    latents, rotary = (operands.of_pages(part, layer) for part in pages)
+    no_columns = Pages(jnp.zeros((*pages.latents.values.shape[:-1], 0)), None)
+    latents, rotary = (operands.of_pages(part or no_columns, layer) for part in pages)
     return operands.attend(handler, heads.latent, queries, *latents, *rotary, jnp.float32(heads.scale), *contexts)

@@ -24,7 +24,7 @@ from ..paged_attention.hopper_schedule import Schedule, Work, list_tiles, make_s
 from ..paged_attention.hopper_softmax import MATRIX, PER_ROW, SCORES, Softmax, Sums, scale_rows
 from ..pages import PAGE_SIZE
 from . import AttendLatents, LatentHeads, LatentPages
-from .hopper_pages import PARTS, Loader, Operands, PageTable, Places, split_row
+from .hopper_pages import Loader, Operands, PageTable, Places, split_row
 
 MIXERS, STAGES = 2, 2
 ROW_ALIGNMENT = 8  # of a copy to or from an operand buffer
@@ -60,9 +60,9 @@ def attend_to(
     places: Places, schedule: Schedule | Walk, sees: jax.Array, heads: LatentHeads, name: str, interpret: Interpret
 ) -> AttendLatents:
     """The schedule's tiles have 64 rows, of `rows_per_token` for each token. Profiles show the kernel by `name`."""
-    if heads.latent not in (128, 512) or heads.rotary != 64:
+    if heads.latent not in (128, 512) or heads.rotary not in (0, 64):
         raise NotImplementedError(
-            "Hopper attention takes a latent of 128 or 512 with a rotary part of 64, "
+            "Hopper attention takes a latent of 128 or 512 with a rotary part of 64 or none, "
             f"not {heads.latent} with {heads.rotary}."
         )
     blocks = len(schedule.pieces) if isinstance(schedule, Schedule) else schedule.blocks
@@ -70,15 +70,16 @@ def attend_to(
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array) -> Attended:
         check_types(queries, pages.latents)
         tokens, group = len(queries), rows_per_token(heads)
-        rows = lax.collapse(jnp.pad(queries, ((0, 0), (0, group - heads.queries), (0, 0))), 0, 2)
-        rows = jnp.pad(rows, ((0, max(WGMMA_ROWS - len(rows), 0)), (0, 0)))  # a copy may overhang, but not be larger
+        # Apart, since a model has them so: XLA then neither joins nor cuts them.
+        parts = jnp.split(queries, [heads.latent], axis=-1) if heads.rotary else [queries]
+        rows = [_as_rows(part, group) for part in parts]
         pool = jax.tree.map(lambda array: lax.collapse(array, 1, 3), pages)
         (results,) = mosaic.launch(
             lambda *refs: _Block(heads, interpret, *refs).run(),
             f"{name}_bf16" if pages.latents.scales is None else f"{name}_fp8",
             blocks,
             MIXERS + 2,
-            out_type=[Results.allocate((1, len(rows), heads.latent), WGMMA_ROWS, blocks)],
+            out_type=[Results.allocate((1, len(rows[0]), heads.latent), WGMMA_ROWS, blocks)],
             scratch_types=[_Shared.allocate(heads)],
             interpret=interpret,
         )(rows, pool, jnp.reshape(layer, 1), places, schedule)
@@ -89,6 +90,11 @@ def attend_to(
         return as_attended(out, log_sums, sees)
 
     return attend
+
+
+def _as_rows(queries: jax.Array, group: int) -> jax.Array:
+    rows = lax.collapse(jnp.pad(queries, ((0, 0), (0, group - queries.shape[1]), (0, 0))), 0, 2)
+    return jnp.pad(rows, ((0, max(WGMMA_ROWS - len(rows), 0)), (0, 0)))  # a copy may overhang, but not be larger
 
 
 class _Shared(NamedTuple):
@@ -105,12 +111,15 @@ class _Shared(NamedTuple):
         def operand(*shape: int) -> Ref:
             return mosaic.operand_buffer(shape, jnp.bfloat16)
 
-        half = heads.latent // MIXERS
+        def rotary(*rows: int) -> Ref | None:
+            return operand(*rows, heads.rotary) if heads.rotary else None
+
+        half, parts = heads.latent // MIXERS, MIXERS + bool(heads.rotary)
         return cls(
-            Operands(operand(STAGES, MIXERS, PAGE_SIZE, half), operand(STAGES, PAGE_SIZE, heads.rotary)),
-            Ring.allocate(STAGES, PARTS, MIXERS),
-            Operands(operand(MIXERS, WGMMA_ROWS, half), operand(WGMMA_ROWS, heads.rotary)),
-            Ring.allocate(1, PARTS, MIXERS),
+            Operands(operand(STAGES, MIXERS, PAGE_SIZE, half), rotary(STAGES, PAGE_SIZE)),
+            Ring.allocate(STAGES, parts, MIXERS),
+            Operands(operand(MIXERS, WGMMA_ROWS, half), rotary(WGMMA_ROWS)),
+            Ring.allocate(1, parts, MIXERS),
             operand(*SCORES),
             plgpu.SMEM((WGMMA_ROWS,), jnp.float32),
             Ring.allocate(1, 1, MIXERS),
@@ -121,7 +130,7 @@ class _Shared(NamedTuple):
 class _Block:
     heads: LatentHeads
     interpret: Interpret
-    queries: Ref  # [rows, latent + rotary]
+    queries: list[Ref]  # [rows, latent], and [rows, rotary] if there is that
     pool: LatentPages
     layer: Ref  # [1]
     places: Places
@@ -176,7 +185,8 @@ class _Block:
         queries, keys, stage = self.shared.queries, self.shared.keys, self.shared.loaded.wait(step)
 
         def multiply(scores: Ref) -> jax.Array:
-            plgpu.wgmma(scores, queries.rotary, keys.rotary.at[stage].transpose((1, 0)))
+            if keys.rotary is not None:
+                plgpu.wgmma(scores, queries.rotary, keys.rotary.at[stage].transpose((1, 0)))
             # In a fixed order, the queries' 32 descriptors would be kept in registers from page to page.
             for half in (stage, 1 - stage):
                 plgpu.wgmma(scores, queries.halves.at[half], keys.halves.at[stage, half].transpose((1, 0)))
@@ -203,8 +213,8 @@ class _Block:
 
     def load_queries(self, work: Work) -> None:
         """Rows past the tile's end belong to other tokens. They touch no other row, and are not stored."""
-        rows = self.queries.at[mosaic.aligned(work.tile.first_row, WGMMA_ROWS, ROW_ALIGNMENT)]
-        sources = split_row(rows.at[:, : self.heads.latent], rows.at[:, self.heads.latent :])
+        rows = mosaic.aligned(work.tile.first_row, WGMMA_ROWS, ROW_ALIGNMENT)
+        sources = split_row(*(part.at[rows] for part in self.queries))
         self.shared.asked.fill(work.first_step, list(zip(sources, self.shared.queries.parts(), strict=True)))
 
     def store(self, work: Work, mixed: jax.Array) -> None:

@@ -20,7 +20,6 @@ from ..paged_attention.hopper_schedule import Tiles, Work
 from ..pages import PAGE_SIZE, Pages
 from . import LatentPages
 
-PARTS = 3  # of a row: two halves of the latent, and the rotary part
 STRIP_BYTES, STRIPS_IN_FLIGHT = 128, 3  # of each row; a strip takes 16 of a thread's registers
 
 
@@ -28,16 +27,17 @@ class Operands(NamedTuple):
     """64 rows of queries or keys."""
 
     halves: Ref  # [..., 2, 64, latent / 2]
-    rotary: Ref  # [..., 64, rotary]
+    rotary: Ref | None  # [..., 64, rotary]
 
     def parts(self, *stage: Index) -> list[Ref]:
-        return [self.rotary.at[*stage, :], self.halves.at[*stage, 0], self.halves.at[*stage, 1]]
+        halves = [self.halves.at[*stage, 0], self.halves.at[*stage, 1]]
+        return halves if self.rotary is None else [self.rotary.at[*stage, :], *halves]
 
 
-def split_row(latents: Ref, rotary: Ref) -> list[Ref]:
+def split_row(latents: Ref, *rotary: Ref) -> list[Ref]:
     """In the order of `Operands.parts`."""
     half = latents.shape[1] // 2
-    return [rotary, latents.at[:, :half], latents.at[:, half:]]
+    return [*rotary, latents.at[:, :half], latents.at[:, half:]]
 
 
 class Places(Protocol):
@@ -81,7 +81,7 @@ class Loader:
             lax.fori_loop(first, end, partial(self.gather, work), self.places.of_page(tile, first))
 
     def sources(self, rows: pl.Slice | slice = slice(None)) -> list[Ref]:
-        return split_row(*(part.values.at[self.layer, rows] for part in self.pool))
+        return split_row(*(part.values.at[self.layer, rows] for part in self.pool.parts))
 
     def copy(self, step: jax.Array, first_place: jax.Array) -> None:
         sources = self.sources(mosaic.aligned(first_place, PAGE_SIZE, PAGE_SIZE))
@@ -93,8 +93,8 @@ class Loader:
         Returns the places of the following page, whose rows and scales are on their way to L2.
         """
         step = page + work.step_offset
-        latent, rotary = (self.fetch_scales(part, places) for part in self.pool)
-        parts = zip(self.sources(), self.keys.parts(self.ring.stage(step)), (rotary, latent, latent), strict=True)
+        latent, *rotary = (self.fetch_scales(part, places) for part in self.pool.parts)
+        parts = zip(self.sources(), self.keys.parts(self.ring.stage(step)), (*rotary, latent, latent), strict=True)
         strips = [strip for part in parts for strip in _Strip(*part).cut()]
 
         fetched = [mosaic.gather(strip.source, places, self.interpret) for strip in strips[:STRIPS_IN_FLIGHT]]
@@ -108,7 +108,7 @@ class Loader:
             if len(fetched) < len(strips):
                 fetched.append(mosaic.gather(strips[len(fetched)].source, places, self.interpret))
         plgpu.commit_smem()
-        for _ in range(PARTS):
+        for _ in self.sources():
             self.ring.publish(step)
         return following
 

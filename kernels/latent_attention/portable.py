@@ -13,7 +13,7 @@ def latent_attention(batch: Batch, heads: LatentHeads) -> AttendLatents:
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array) -> Attended:
         def read(block: jax.Array, is_used: jax.Array) -> tuple[list[Cached], Cached]:
-            keys = [Cached.gather(part, (layer, block), is_used, queries.dtype) for part in pages]
+            keys = [Cached.gather(part, (layer, block), is_used, queries.dtype) for part in pages.parts]
             return keys, keys[0]
 
         return attend_blocks(walk, queries, read, heads.scale, heads.latent)

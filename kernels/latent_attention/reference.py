@@ -12,7 +12,7 @@ from . import AttendLatents, LatentHeads, LatentPages
 def latent_attention(batch: Batch, heads: LatentHeads) -> AttendLatents:
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array) -> Attended:
         def read(block: jax.Array) -> tuple[jax.Array, jax.Array]:
-            keys = jnp.concatenate([part.read(layer, block) for part in pages], axis=-1)[:, None]
+            keys = jnp.concatenate([part.read(layer, block) for part in pages.parts], axis=-1)[:, None]
             return keys, keys[..., : heads.latent]
 
         return attend_blocks(batch, queries, read, heads.scale)

@@ -29,7 +29,7 @@ def prefill_attention(batch: Batch, heads: ExpandedHeads, own: jax.Array | int =
                 page, places = table[batch.slots[sequence], index], index * PAGE_SIZE + jnp.arange(PAGE_SIZE)
                 latents, rotary = (
                     jnp.where(places[:, None] < length, part.read(layer, page)[:, :width], 0)
-                    for part, width in zip(pages, (heads.latent, heads.rotary), strict=True)
+                    for part, width in zip(pages.parts, (heads.latent, heads.rotary), strict=True)
                 )
                 keys, values = _product("kl,hld->hkd", latents, to_keys), _product("kl,hdl->hkd", latents, to_values)
                 scores = _product("qhd,hkd->qhk", plain, keys) + _product("qhd,kd->qhk", turned, rotary)

@@ -21,7 +21,7 @@ def sparse_attention(counts: jax.Array, heads: LatentHeads) -> AttendChosen:
         def attend_rows(rows: jax.Array | slice) -> Attended:
             is_chosen = jnp.arange(chosen.shape[1]) < counts[rows, None]
             where = layer, *jnp.divmod(jnp.where(is_chosen, chosen[rows], 0), PAGE_SIZE)
-            keys = [Cached.gather(part, where, is_chosen, queries.dtype) for part in pages]
+            keys = [Cached.gather(part, where, is_chosen, queries.dtype) for part in pages.parts]
             out, lse = attend_keys(queries[rows, None], keys, keys[0], is_chosen[:, None], heads.scale)
             return Attended(out[:, 0].astype(queries.dtype), lse[:, 0])
 

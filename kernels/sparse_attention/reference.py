@@ -19,7 +19,7 @@ def sparse_attention(counts: jax.Array, heads: LatentHeads) -> AttendChosen:
         def attend_tile(index: jax.Array, done: Attended) -> Attended:
             rows = jnp.minimum(index * tile + jnp.arange(tile), tokens - 1)
             is_chosen = jnp.arange(chosen.shape[1]) < counts[rows, None]
-            keys = jnp.concatenate([part.read_rows(layer, chosen[rows]) for part in pages], axis=-1)
+            keys = jnp.concatenate([part.read_rows(layer, chosen[rows]) for part in pages.parts], axis=-1)
             keys = jnp.where(is_chosen[..., None], keys, 0)  # a weight of 0 would keep a NaN
             scores = jnp.einsum("qhd,qkd->qhk", queries[rows].astype(keys.dtype), keys, precision=lax.Precision.HIGHEST)
             scores = jnp.where(is_chosen[:, None], scores * heads.scale, -jnp.inf)

@@ -73,7 +73,8 @@ def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, token
     layers, context, page_count, latent, top = LATENT_MODELS[name]
     heads = LatentHeads(head_count, latent, 64, 0.07)
 
-    def step(batch, queries, pages, chosen):
+    def step(batch, parts, pages, chosen):
+        queries = jnp.concatenate(parts, axis=-1)
         attend = KERNELS.sparse_attention(chosen[:, 0], heads) if top else KERNELS.latent_attention(batch, heads)
 
         def run_layer(carry, layer):
@@ -82,13 +83,14 @@ def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, token
             pages = LatentPages(pages.latents.write(*where, rows), pages.rotary.write(*where, rows[:, :64]))
             return (attend(queries, pages, layer, *[chosen] * bool(top)).out[:, 0], pages), None
 
-        return jax.lax.scan(run_layer, (queries[:, 0, :latent], pages), jnp.arange(layers))[0]
+        return jax.lax.scan(run_layer, (parts[0][:, 0], pages), jnp.arange(layers))[0]
 
     def empty_pages():
         return LatentPages(*(Pages.empty(layers, page_count, (dim,), KV_DTYPES[kv_dtype]) for dim in (latent, 64)))
 
     queries = Shape((tokens, head_count, latent + 64), jnp.bfloat16)
-    arguments = batch_of(tokens, context), queries, jax.eval_shape(empty_pages), integers(tokens, top or 1)
+    parts = [Shape((tokens, head_count, dim), jnp.bfloat16) for dim in (latent, 64)]
+    arguments = batch_of(tokens, context), parts, jax.eval_shape(empty_pages), integers(tokens, top or 1)
     report = offline.compile_for(step, *arguments, donate_argnums=2)
     check(report)
 

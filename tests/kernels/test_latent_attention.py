@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
+from ascua.kernels.deal import Deal
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.pages import PAGE_SIZE
-from ascua.kernels.samples import random_choice, random_latent_attention
+from ascua.kernels.samples import dealt, random_choice, random_latent_attention
 from support.backends import NAMES, backend, grid
 from support.pools import context_places, pool_rows
 
@@ -41,7 +42,7 @@ def errors(name, kind, case, kv_dtype, dtype):
     assert (got.lse.shape, got.lse.dtype) == (queries.shape[:2], jnp.float32)
     assert np.all(np.isneginf(got.lse[len(places) :]))
 
-    keys = np.concatenate([pool_rows(part) for part in pages], axis=1)
+    keys = np.concatenate([pool_rows(part) for part in pages.parts], axis=1)
     real = np.asarray(queries[: len(places)], np.float64)
     scores = [query @ keys[seen].T * heads.scale for query, seen in zip(real, places, strict=True)]
     want = np.array([softmax(own, -1) @ keys[seen, : heads.latent] for own, seen in zip(scores, places, strict=True)])
@@ -67,6 +68,32 @@ def test_bfloat16_queries(name, kind, case, kv_dtype):
 def test_float32_queries_are_not_rounded(name, kind, kv_dtype):
     of_out, of_lse = errors(name, kind, "mixed", kv_dtype, jnp.float32)
     assert np.all(of_out < 1e-5) and of_lse < 1e-5
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_rows_without_a_rotary_part_and_choices_that_are_dealt(name, monkeypatch):
+    monkeypatch.setitem(CASES, "plain", (LatentHeads(72, 128, 0, 0.1, ways=2), [(1, 70), (2, 3)]))
+    of_out, of_lse = errors(name, "sparse", "plain", jnp.float8_e4m3fn, jnp.bfloat16)
+    assert np.all(of_out < 0.015) and of_lse < 0.02
+
+
+def test_the_devices_of_a_deal_merge_to_the_whole():
+    """Of three, the last has no page of the short sequences, and a chunk crosses from one device to the next."""
+    batch, *inputs = random_latent_attention(np.random.default_rng(0), [(1, 300), (9, 68), (2, 2)], SHARD, jnp.bfloat16)
+    chosen, counts = random_choice(np.random.default_rng(0), batch, TOP)
+    owners = jnp.zeros(inputs[1].latents.values.shape[1], int).at[batch.page_table].set(jnp.arange(6) % 3)
+    kernels, spread = backend("reference"), (chosen // PAGE_SIZE * 3 + owners[chosen // PAGE_SIZE]) * PAGE_SIZE
+
+    @jax.jit(static_argnums=0)
+    def attend(ways, own):
+        deal = Deal(ways, own)
+        places, kept = deal.keep(spread + chosen % PAGE_SIZE, counts) if ways > 1 else (chosen, counts)
+        dense = kernels.latent_attention(deal.rows(dealt(batch, ways)), SHARD)(*inputs, jnp.int32(1))
+        return dense, kernels.sparse_attention(kept, SHARD)(*inputs, jnp.int32(1), places)
+
+    for whole, *parts in zip(attend(1, 0), *(attend(3, own) for own in range(3)), strict=True):
+        assert np.isneginf(parts[2].lse[1:]).all()
+        assert_same(parts[0].merge(parts[1]).merge(parts[2]), whole, rows=12)
 
 
 @pytest.mark.parametrize("name", NAMES)

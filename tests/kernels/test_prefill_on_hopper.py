@@ -1,5 +1,6 @@
 """Expanded latent attention: the reference against the absorbed form, and the Hopper kernels against the reference."""
 
+import dataclasses
 import functools
 
 import jax
@@ -15,7 +16,7 @@ from ascua.kernels.pages import PAGE_SIZE
 from ascua.kernels.prefill_attention import ExpandedHeads
 from ascua.kernels.prefill_attention.hopper import prefill_attention
 from ascua.kernels.prefill_attention.reference import prefill_attention as expanded_reference
-from ascua.kernels.samples import random_batch, random_prefill_attention
+from ascua.kernels.samples import dealt, random_batch, random_prefill_attention
 
 LAYER, FP8 = jnp.int32(1), jnp.float8_e4m3fn
 
@@ -69,6 +70,23 @@ def test_the_kernels_equal_the_reference(case):
     want, wanted_left = jax.device_get(run(expanded_reference, *inputs))
     assert left.tolist() == wanted_left.tolist()
     assert attended_error(got, want) < 0.015
+
+
+@pytest.mark.slow
+def test_the_kernels_attend_to_one_devices_share_of_the_pages():
+    """The last of three devices, of which early rows see nothing."""
+    heads = dataclasses.replace(kimi(1), ways=3)
+    batch, *inputs = random_prefill_attention(np.random.default_rng(0), [(256, 260), (200, 400)], heads, FP8)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(prepare, own):
+        return prepare(dealt(batch, 3), heads, own).attend(inputs[0], inputs[1], LAYER, inputs[2])
+
+    parts = [run(expanded_reference, own) for own in range(3)]
+    whole = expanded_reference(batch, kimi(1)).attend(inputs[0], inputs[1], LAYER, inputs[2])
+    assert attended_error(*jax.device_get((parts[0].merge(parts[1]).merge(parts[2]), whole))) < 0.01
+    got = run(functools.partial(hopper.kernels(True).prefill_attention, sms=2), 2)
+    assert np.isneginf(got.lse[:124]).all() and attended_error(*jax.device_get((got, parts[2]))) < 0.015
 
 
 def batch_of(sequences, tokens, slots=32, context=262_144):

@@ -67,13 +67,13 @@ class Stepped:
         return tokens[[TOKEN, *range(DRAFTS, len(tokens))]].tolist(), logits[:, np.isfinite(logits[0])].tolist()
 
 
-def on_a_mesh(folder, speculate, method, *arguments):
+def on_a_mesh(folder, speculate, method, *arguments, mesh="dp=2,tp=2,ep=2"):
     """In a process of its own, as JAX fixes its devices when it starts."""
-    command = [sys.executable, "-P", "-m", __name__, json.dumps([str(folder), str(speculate), method, arguments])]
+    command = [sys.executable, "-P", "-m", __name__, json.dumps([str(folder), str(speculate), method, arguments, mesh])]
     return tuple(json.loads(subprocess.check_output(command, env=with_support()).splitlines()[-1]))
 
 
 if __name__ == "__main__":
-    folder, speculate, method, arguments = json.loads(sys.argv[1])
-    mesh = {"cpu_devices": 4, "mesh": "dp=2,tp=2,ep=2", "max_running": 2, "max_step_tokens": 8}
+    folder, speculate, method, arguments, axes = json.loads(sys.argv[1])
+    mesh = {"cpu_devices": 4, "mesh": axes, "max_running": 2, "max_step_tokens": 8}
     print(json.dumps(getattr(Stepped(Path(folder), speculate=speculate, **mesh), method)(*arguments)))

@@ -208,7 +208,7 @@ class Step:
         return self._add_up(split, moved)
 
     def _sharing_context(self, rows: float) -> float:
-        """All of a group's queries come to each device, and its results go back. XLA passes over each a few times."""
+        """All of a group's queries come to each device, and its results go back. XLA lays out each before and after."""
         config, shape, ways = self._config, self._config.attention, self._group.ways
         if ways == 1 or isinstance(shape, GroupedQuery):
             return 0
@@ -217,7 +217,7 @@ class Step:
         if config.indexer:
             indexers = sum(kind.has_indexer for kind in config.layers)
             sent += indexers * rows * config.indexer.top * 4
-        passes = self._moving((1 - 1 / ways) * (4 * sent + 2 * values * (shape.rank + shape.rotary_dim)))
+        passes = self._moving((1 - 1 / ways) * 4 * sent)
         return passes + self._exchange(ways, 2 * len(config.layers) + indexers, (1 - 1 / ways) * sent)
 
     def _sampling(self, rows: float) -> float:
