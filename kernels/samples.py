@@ -82,9 +82,10 @@ def random_latent_attention(
     padding: int = 3,
 ) -> tuple[Batch, jax.Array, LatentPages]:
     batch, used = random_batch(rng, sequences, padding)
+    skipped = 128 * (heads.ways > 1 and heads.rotary > 0)  # as gathered queries have
     pages = LatentPages(_random_pages(rng, used, (heads.latent,), kv_dtype), None)
     pages = pages._replace(rotary=_random_pages(rng, used, (heads.rotary,), kv_dtype)) if heads.rotary else pages
-    return batch, random_rows(rng, batch, (heads.queries, heads.latent + heads.rotary), dtype), pages
+    return batch, random_rows(rng, batch, (heads.queries, heads.latent + skipped + heads.rotary), dtype), pages
 
 
 def random_prefill_attention(

@@ -4,7 +4,6 @@ Each has some of the pages and some of the heads' queries. It gathers all the qu
 it gets back every device's result for its own heads, and merges them by their log-sum-exps.
 """
 
-import functools
 from dataclasses import dataclass, replace
 
 import jax
@@ -14,6 +13,9 @@ from jax import lax
 from ..kernels.attended import Attended
 from ..kernels.batch import Batch
 from ..kernels.deal import Deal
+
+LSE_COLUMNS = 8  # so that rows stay aligned
+NOTHING_SEEN = -1e30  # a log-sum-exp that, unlike -inf, can be subtracted
 
 
 @dataclass(frozen=True)
@@ -37,17 +39,18 @@ class ContextGroup:
         if self.ways == 1:
             return part.out
         (tokens, _, dim), dtype = part.out.shape, part.out.dtype
-        # One collective carries both, as bits. As floats, a CPU would widen them and so change a NaN's.
-        bits = jnp.dtype(f"uint{8 * dtype.itemsize}")
-        sent = jnp.concatenate([part.out.view(bits), part.lse[..., None].view(bits)], axis=-1)
-        sent = sent.reshape(tokens, self.ways, -1, sent.shape[-1]).swapaxes(0, 1)
-        got = lax.all_to_all(sent, "tp", 0, 0, axis_index_groups=self._groups, tiled=True)
-        # Device by device, XLA makes one pass of it.
-        outs, lses = got[..., :dim].view(dtype), list(got[..., dim:].view(jnp.float32))
-        peak = functools.reduce(jnp.maximum, lses, jnp.finfo(jnp.float32).min)
-        weights = [jnp.exp(lse - peak) for lse in lses]
-        mixed = sum(jnp.where(weight > 0, out * weight, 0) for out, weight in zip(outs, weights, strict=True))
-        return (mixed / jnp.maximum(sum(weights), 1)).astype(dtype)
+        # One collective carries both. A float32 is the sum of three bfloat16s, which take the last columns.
+        columns, rest = jnp.arange(dim + LSE_COLUMNS), jnp.maximum(part.lse, NOTHING_SEEN)[..., None]
+        sent = jnp.pad(part.out, ((0, 0), (0, 0), (0, LSE_COLUMNS)))
+        for column in range(dim, dim + 3):
+            piece = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7)
+            sent, rest = jnp.where(columns == column, piece.astype(dtype), sent), rest - piece
+        sent = sent.reshape(tokens, self.ways, -1, len(columns)).swapaxes(0, 1)
+        got = lax.all_to_all(sent, "tp", 0, 0, axis_index_groups=self._groups, tiled=True).astype(jnp.float32)
+        outs, lses = got[..., :dim], sum(got[..., column, None] for column in range(dim, dim + 3))
+        # As one reduction, XLA makes one launch of it.
+        parts = jnp.where(lses > NOTHING_SEEN / 2, outs, 0), jnp.broadcast_to(lses, outs.shape)
+        return lax.reduce(parts, (jnp.float32(0), jnp.float32(NOTHING_SEEN)), _blend, [0])[0].astype(dtype)
 
     def share_rows(self, batch: Batch) -> tuple[Batch, jax.Array | int]:
         """This device's stretch of the rows and where it starts, or all of them if they cannot be shared evenly."""
@@ -67,6 +70,13 @@ class ContextGroup:
     @property
     def _groups(self) -> list[list[int]]:
         return [list(range(first, first + self.ways)) for first in range(0, self.tp, self.ways)]
+
+
+def _blend(one: tuple[jax.Array, jax.Array], other: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Each is a value and its log-sum-exp."""
+    peak = lax.max(one[1], other[1])
+    ours, theirs = lax.exp(one[1] - peak), lax.exp(other[1] - peak)
+    return (one[0] * ours + other[0] * theirs) / (ours + theirs), peak + lax.log(ours + theirs)
 
 
 ALONE = ContextGroup(1, 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from ..attended import Attended
 from ..batch import Batch
@@ -22,6 +23,10 @@ class LatentHeads:
     scale: float  # of the attention logits
     ways: int = 1  # devices to which a context's pages are dealt
 
+    def trim(self, queries: jax.Array) -> jax.Array:
+        """Drops any columns between the latent and the rotary part."""
+        return jnp.concatenate([queries[..., : self.latent], queries[..., queries.shape[-1] - self.rotary :]], axis=-1)
+
 
 class LatentPages(NamedTuple):
     """Apart, so that in FP8 each has its own scale: a rotary key is not normed, and can dwarf its latent."""
@@ -35,7 +40,7 @@ class LatentPages(NamedTuple):
 
 
 # (queries [tokens, heads, latent + rotary], pages, layer) -> `out` of [tokens, heads, latent].
-# Padding rows may hold anything.
+# Padding rows may hold anything. Multiples of 64 columns between the two parts are skipped, which can spare a copy.
 AttendLatents = Callable[[jax.Array, LatentPages, jax.Array], Attended]
 
 

@@ -23,4 +23,6 @@ def attend_latents(
     """Calls a kernel built on cpu.h. `contexts` are its own operands, which say what each query sees."""
     no_columns = Pages(jnp.zeros((*pages.latents.values.shape[:-1], 0)), None)
     latents, rotary = (operands.of_pages(part or no_columns, layer) for part in pages)
-    return operands.attend(handler, heads.latent, queries, *latents, *rotary, jnp.float32(heads.scale), *contexts)
+    return operands.attend(
+        handler, heads.latent, heads.trim(queries), *latents, *rotary, jnp.float32(heads.scale), *contexts
+    )

@@ -130,7 +130,7 @@ class _Shared(NamedTuple):
 class _Block:
     heads: LatentHeads
     interpret: Interpret
-    queries: list[Ref]  # [rows, latent], and [rows, rotary] if there is that
+    queries: list[Ref]  # [rows, latent], and then one that ends with the rotary part if there is that
     pool: LatentPages
     layer: Ref  # [1]
     places: Places
@@ -214,7 +214,8 @@ class _Block:
     def load_queries(self, work: Work) -> None:
         """Rows past the tile's end belong to other tokens. They touch no other row, and are not stored."""
         rows = mosaic.aligned(work.tile.first_row, WGMMA_ROWS, ROW_ALIGNMENT)
-        sources = split_row(*(part.at[rows] for part in self.queries))
+        latent, *rest = self.queries
+        sources = split_row(latent.at[rows], *(part.at[rows, part.shape[1] - self.heads.rotary :] for part in rest))
         self.shared.asked.fill(work.first_step, list(zip(sources, self.shared.queries.parts(), strict=True)))
 
     def store(self, work: Work, mixed: jax.Array) -> None:

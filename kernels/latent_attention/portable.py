@@ -16,6 +16,6 @@ def latent_attention(batch: Batch, heads: LatentHeads) -> AttendLatents:
             keys = [Cached.gather(part, (layer, block), is_used, queries.dtype) for part in pages.parts]
             return keys, keys[0]
 
-        return attend_blocks(walk, queries, read, heads.scale, heads.latent)
+        return attend_blocks(walk, heads.trim(queries), read, heads.scale, heads.latent)
 
     return attend

@@ -15,6 +15,6 @@ def latent_attention(batch: Batch, heads: LatentHeads) -> AttendLatents:
             keys = jnp.concatenate([part.read(layer, block) for part in pages.parts], axis=-1)[:, None]
             return keys, keys[..., : heads.latent]
 
-        return attend_blocks(batch, queries, read, heads.scale)
+        return attend_blocks(batch, heads.trim(queries), read, heads.scale)
 
     return attend

@@ -18,6 +18,8 @@ def sparse_attention(counts: jax.Array, heads: LatentHeads) -> AttendChosen:
     tiles = jnp.max(jnp.where(counts > 0, jnp.arange(tokens) // TILE + 1, 0))
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, chosen: jax.Array) -> Attended:
+        queries = heads.trim(queries)
+
         def attend_rows(rows: jax.Array | slice) -> Attended:
             is_chosen = jnp.arange(chosen.shape[1]) < counts[rows, None]
             where = layer, *jnp.divmod(jnp.where(is_chosen, chosen[rows], 0), PAGE_SIZE)

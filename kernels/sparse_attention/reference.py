@@ -16,6 +16,8 @@ def sparse_attention(counts: jax.Array, heads: LatentHeads) -> AttendChosen:
     tiles = jnp.max(jnp.where(counts > 0, jnp.arange(tokens) // tile + 1, 0))
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, chosen: jax.Array) -> Attended:
+        queries = heads.trim(queries)
+
         def attend_tile(index: jax.Array, done: Attended) -> Attended:
             rows = jnp.minimum(index * tile + jnp.arange(tile), tokens - 1)
             is_chosen = jnp.arange(chosen.shape[1]) < counts[rows, None]

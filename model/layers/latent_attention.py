@@ -57,7 +57,7 @@ class LatentAttention(nnx.Module):
         turned = _rotate(queries[..., shape.plain_dim :], step)
         if step.attend_expanded or step.group.ways > 1:
             queries = step.group.gather(jnp.concatenate([queries[..., : shape.plain_dim], turned], axis=-1), axis=1)
-            turned = queries[..., shape.plain_dim :]
+            turned = queries if shape.plain_dim % 64 == shape.rotary_dim % 64 == 0 else queries[..., shape.plain_dim :]
         latent = self.keys_to_latents.by_head(queries, at.stack, step.absorbed_count, step.kernels)
         attended, lse = _attend(latent, turned, kv, chosen, at, step)
         values = self.latents_to_values.by_head(attended, at.stack, step.absorbed_count, step.kernels)

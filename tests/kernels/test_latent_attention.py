@@ -43,7 +43,7 @@ def errors(name, kind, case, kv_dtype, dtype):
     assert np.all(np.isneginf(got.lse[len(places) :]))
 
     keys = np.concatenate([pool_rows(part) for part in pages.parts], axis=1)
-    real = np.asarray(queries[: len(places)], np.float64)
+    real = np.asarray(heads.trim(queries)[: len(places)], np.float64)
     scores = [query @ keys[seen].T * heads.scale for query, seen in zip(real, places, strict=True)]
     want = np.array([softmax(own, -1) @ keys[seen, : heads.latent] for own, seen in zip(scores, places, strict=True)])
     out, lse = (np.asarray(each[: len(want)], np.float64) for each in got)
@@ -70,9 +70,10 @@ def test_float32_queries_are_not_rounded(name, kind, kv_dtype):
     assert np.all(of_out < 1e-5) and of_lse < 1e-5
 
 
+@pytest.mark.parametrize("rotary", [0, pytest.param(64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NAMES)
-def test_rows_without_a_rotary_part_and_choices_that_are_dealt(name, monkeypatch):
-    monkeypatch.setitem(CASES, "plain", (LatentHeads(72, 128, 0, 0.1, ways=2), [(1, 70), (2, 3)]))
+def test_choices_that_are_dealt_with_no_rotary_part_or_one_that_lies_apart(name, rotary, monkeypatch):
+    monkeypatch.setitem(CASES, "plain", (LatentHeads(72, 128, rotary, 0.1, ways=2), [(1, 70), (2, 3)]))
     of_out, of_lse = errors(name, "sparse", "plain", jnp.float8_e4m3fn, jnp.bfloat16)
     assert np.all(of_out < 0.015) and of_lse < 0.02
 
