@@ -8,6 +8,8 @@ from .delta_rule import DeltaRule
 from .depth_attention import DepthAttention
 from .grouped_matmul import GroupedMatmul
 from .latent_attention import LatentAttention
+from .merge_parts import MergeParts
+from .merge_parts.reference import merge_parts
 from .page_rounding import RoundPages
 from .page_rounding.reference import round_pages
 from .paged_attention import PagedAttention
@@ -35,6 +37,7 @@ class Kernels:
     sparse_attention: SparseAttention
     depth_attention: DepthAttention
     read_streams: ReadStreams
+    merge_parts: MergeParts = merge_parts
     token_selection: TokenSelection
     delta_rule: DeltaRule
     round_pages: RoundPages = round_pages

@@ -20,6 +20,7 @@ from .depth_attention import Depth
 from .grouped_matmul import Groups
 from .grouped_matmul.activation import SWIGLU, Activation
 from .latent_attention import LatentHeads
+from .merge_parts import pack
 from .paged_attention import Heads
 from .prefill_attention import ExpandedHeads
 from .prefill_attention import reference as prefill_reference
@@ -59,6 +60,7 @@ def checks(needs: Needs) -> dict[str, Callable[[Kernels], float]]:
         measures |= {"choose_experts": _choosing_error, "sort_by_expert": _sorting_error}
     if isinstance(needs.heads, LatentHeads):
         measures["cache_write"] = _write_error
+        measures |= {"merge_parts": _merge_error} if needs.heads.ways > 1 else {}
     if needs.index:
         measures |= {"sparse_attention": _sparse_error, "token_selection": _selection_error}
     else:
@@ -143,6 +145,16 @@ def _write_error(needs: Needs, kernels: Kernels) -> float:
         inputs = samples.random_write(rng, 16, heads, needs.kv, needs.activations, interleaved)
         errors += [written_error(*pair, needs.kv) for pair in zip(*_both(write, kernels, *inputs), strict=True)]
     return float(np.max(errors))
+
+
+def _merge_error(needs: Needs, kernels: Kernels) -> float:
+    """Against the merge of parts that were never packed. One of them has seen nothing in half of the rows."""
+    rng = np.random.default_rng(0)
+    outs, lses = rng.normal(size=(3, 24, 256)), rng.normal(30, 2, (3, 24))
+    outs[0, ::2], lses[0, ::2] = np.nan, -np.inf
+    parts = Attended(jnp.asarray(outs, needs.activations), jnp.asarray(lses, jnp.float32))
+    want = jax.jit(lambda: functools.reduce(Attended.merge, map(Attended, *parts)))()
+    return row_error(*jax.device_get((jax.jit(lambda parts: kernels.merge_parts(pack(parts)))(parts), want.out)))
 
 
 def _dense_error(operation: str, needs: Needs, kernels: Kernels) -> float:

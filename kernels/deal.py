@@ -57,4 +57,4 @@ class Deal:
         is_here = (pages % self.ways == self.own) & (jnp.arange(top) < counts[:, None])
         ends, places = jnp.cumsum(is_here, axis=1), pages // self.ways * PAGE_SIZE + chosen % PAGE_SIZE
         where = jnp.arange(len(chosen))[:, None], jnp.where(is_here, ends - 1, top)
-        return chosen.at[where].set(places, mode="drop"), ends[:, -1]
+        return chosen.at[where].set(places, mode="drop"), is_here.sum(axis=1)

@@ -14,6 +14,7 @@ from .depth_attention.hopper import depth_attention
 from .grouped_matmul.hopper import grouped_matmul
 from .grouped_matmul.hopper_weights import arrange
 from .latent_attention.hopper import latent_attention
+from .merge_parts.hopper import merge_parts
 from .mosaic import SMS
 from .paged_attention.hopper import paged_attention
 from .prefill_attention.hopper import prefill_attention
@@ -49,6 +50,7 @@ def kernels(interpret: bool = False) -> Kernels:
         sparse_attention=_jitting(partial(sparse_attention, **options)),
         depth_attention=jax.jit(partial(depth_attention, **options)),
         read_streams=jax.jit(partial(read_streams, **options), static_argnums=3),
+        merge_parts=jax.jit(partial(merge_parts, **options)),
         token_selection=_jitting(partial(token_selection, **options)),
         delta_rule=_jitting(partial(delta_rule, **options)),
     )

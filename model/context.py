@@ -13,9 +13,7 @@ from jax import lax
 from ..kernels.attended import Attended
 from ..kernels.batch import Batch
 from ..kernels.deal import Deal
-
-LSE_COLUMNS = 8  # so that rows stay aligned
-NOTHING_SEEN = -1e30  # a log-sum-exp that, unlike -inf, can be subtracted
+from ..kernels.merge_parts import MergeParts, pack
 
 
 @dataclass(frozen=True)
@@ -27,30 +25,24 @@ class ContextGroup:
 
     @property
     def deal(self) -> Deal:
-        return Deal(self.ways, lax.axis_index("tp") % self.ways) if self.ways > 1 else Deal()
+        """Outside the loop over layers, in which XLA would otherwise ask for the device's number at every turn."""
+        return Deal(self.ways, lax.optimization_barrier(lax.axis_index("tp") % self.ways)) if self.ways > 1 else Deal()
 
     def gather(self, parts: jax.Array, axis: int) -> jax.Array:
         if self.ways == 1:
             return parts
         return lax.all_gather(parts, "tp", axis=axis, axis_index_groups=self._groups, tiled=True)
 
-    def merge(self, part: Attended) -> jax.Array:
+    def merge(self, part: Attended, merge_parts: MergeParts) -> jax.Array:
         """[T, the group's heads, dim] over this device's pages become [T, its heads, dim] over them all."""
         if self.ways == 1:
             return part.out
-        (tokens, _, dim), dtype = part.out.shape, part.out.dtype
-        # One collective carries both. A float32 is the sum of three bfloat16s, which take the last columns.
-        columns, rest = jnp.arange(dim + LSE_COLUMNS), jnp.maximum(part.lse, NOTHING_SEEN)[..., None]
-        sent = jnp.pad(part.out, ((0, 0), (0, 0), (0, LSE_COLUMNS)))
-        for column in range(dim, dim + 3):
-            piece = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7)
-            sent, rest = jnp.where(columns == column, piece.astype(dtype), sent), rest - piece
-        sent = sent.reshape(tokens, self.ways, -1, len(columns)).swapaxes(0, 1)
-        got = lax.all_to_all(sent, "tp", 0, 0, axis_index_groups=self._groups, tiled=True).astype(jnp.float32)
-        outs, lses = got[..., :dim], sum(got[..., column, None] for column in range(dim, dim + 3))
-        # As one reduction, XLA makes one launch of it.
-        parts = jnp.where(lses > NOTHING_SEEN / 2, outs, 0), jnp.broadcast_to(lses, outs.shape)
-        return lax.reduce(parts, (jnp.float32(0), jnp.float32(NOTHING_SEEN)), _blend, [0])[0].astype(dtype)
+        tokens, _, dim = part.out.shape
+        sent = pack(
+            jax.tree.map(lambda each: each.reshape(tokens, self.ways, -1, *each.shape[2:]).swapaxes(0, 1), part)
+        )
+        got = lax.all_to_all(sent, "tp", 0, 0, axis_index_groups=self._groups, tiled=True)
+        return merge_parts(lax.collapse(got, 1, 3)).reshape(tokens, -1, dim)
 
     def share_rows(self, batch: Batch) -> tuple[Batch, jax.Array | int]:
         """This device's stretch of the rows and where it starts, or all of them if they cannot be shared evenly."""
@@ -70,13 +62,6 @@ class ContextGroup:
     @property
     def _groups(self) -> list[list[int]]:
         return [list(range(first, first + self.ways)) for first in range(0, self.tp, self.ways)]
-
-
-def _blend(one: tuple[jax.Array, jax.Array], other: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Each is a value and its log-sum-exp."""
-    peak = lax.max(one[1], other[1])
-    ours, theirs = lax.exp(one[1] - peak), lax.exp(other[1] - peak)
-    return (one[0] * ours + other[0] * theirs) / (ours + theirs), peak + lax.log(ours + theirs)
 
 
 ALONE = ContextGroup(1, 1)

@@ -114,7 +114,7 @@ def begin_step(
         attend = kernels.paged_attention(batch, heads)
     elif index:
         counts = index.counts(positions if chooser is None else chooser)
-        attend = _attend_to_choice(kernels, heads, counts)
+        attend = _attend_to_choice(kernels, heads, counts, is_reused=chooser is not None)
         select = _select(kernels, index, batch, counts, group) if chooser is None else None
     else:
         attend = kernels.latent_attention(deal.rows(prefill.rest if prefill else batch), heads)
@@ -151,11 +151,17 @@ def _rotation(rope: Rope, positions: jax.Array) -> Rotation:
     return Rotation(jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain, rope.interleaved)
 
 
-def _attend_to_choice(kernels: Kernels, heads: LatentHeads, counts: jax.Array) -> Callable[..., Attended]:
+def _attend_to_choice(
+    kernels: Kernels, heads: LatentHeads, counts: jax.Array, *, is_reused: bool
+) -> Callable[..., Attended]:
+    """A choice that `is_reused` from an earlier pass has counts for rows that are padding now."""
     everywhere = kernels.sparse_attention(counts, heads) if heads.ways == 1 else None
 
     def attend(queries: jax.Array, pages: LatentPages, layer: jax.Array, choice: Choice) -> Attended:
-        own = everywhere or kernels.sparse_attention(jnp.where(counts > 0, choice.counts, 0), heads)
+        if everywhere:
+            return everywhere(queries, pages, layer, choice.places)
+        assert choice.counts is not None
+        own = kernels.sparse_attention(jnp.where(counts > 0, choice.counts, 0) if is_reused else choice.counts, heads)
         return own(queries, pages, layer, choice.places)
 
     return attend
@@ -166,7 +172,7 @@ def _select(
 ) -> Callable[..., Choice]:
     """Each device of a group chooses for some of the rows."""
     own, first = group.share_rows(batch)
-    select_own = kernels.token_selection(own, heads)
+    select_own, deal = kernels.token_selection(own, heads), group.deal
 
     def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> Choice:
         if own is batch:
@@ -174,7 +180,7 @@ def _select(
         else:
             rows = (jax.lax.dynamic_slice_in_dim(each, first, own.tokens) for each in (queries, weights))
             places = group.gather(select_own(*rows, pages, layer), axis=0)
-        return Choice(*group.deal.keep(places, counts)) if group.ways > 1 else Choice(places, None)
+        return Choice(*deal.keep(places, counts)) if group.ways > 1 else Choice(places, None)
 
     return select
 

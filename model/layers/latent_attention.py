@@ -66,7 +66,7 @@ class LatentAttention(nnx.Module):
             is_absorbed = jnp.isneginf(expanded.lse)
             values = jnp.where(is_absorbed[..., None], values, expanded.out)
             lse = jnp.where(is_absorbed, lse, expanded.lse)
-        values = step.group.merge(Attended(values, lse)).reshape(len(x), -1)
+        values = step.group.merge(Attended(values, lse), step.kernels.merge_parts).reshape(len(x), -1)
         if shape.is_gated:
             values = (values * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
         out = self.out(values, at.stack, step.count, step.kernels)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
+from ascua.kernels.check import Needs, checks
 from ascua.kernels.deal import Deal
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.pages import PAGE_SIZE
@@ -76,6 +77,12 @@ def test_choices_that_are_dealt_with_no_rotary_part_or_one_that_lies_apart(name,
     monkeypatch.setitem(CASES, "plain", (LatentHeads(72, 128, rotary, 0.1, ways=2), [(1, 70), (2, 3)]))
     of_out, of_lse = errors(name, "sparse", "plain", jnp.float8_e4m3fn, jnp.bfloat16)
     assert np.all(of_out < 0.015) and of_lse < 0.02
+
+
+@pytest.mark.parametrize("name", ["reference", "hopper"])
+def test_packed_parts_merge_by_their_log_sums(name):
+    needs = Needs(jnp.bfloat16, jnp.bfloat16, dataclasses.replace(SHARD, ways=3), frozenset())
+    assert 0 < checks(needs)["merge_parts"](backend(name)) < 0.005
 
 
 def test_the_devices_of_a_deal_merge_to_the_whole():

@@ -157,8 +157,8 @@ class Step:
         if (
             self._group.ways > 1
         ):  # queries and results are laid out, sent and merged; so are choices, which need no merge
-            pallas, xla = pallas - layers * bool(indexers), xla + 3 * layers + 6 * indexers
-            collectives += 2 * layers + indexers
+            pallas, xla = pallas + layers * (not indexers), xla + 2 * layers + 5 * indexers
+            collectives += 2 * layers
         return Launches(pallas, xla, collectives)
 
     def _experts(self, linear: Linear, size: int, tokens: float) -> float:
