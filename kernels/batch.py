@@ -63,13 +63,17 @@ class Batch:
         positions = self.context_lengths[sequences] - self.query_starts[sequences + 1] + rows
         return jnp.where(rows < self.query_starts[-1], positions, -1)
 
+    def row_places(self) -> jax.Array:
+        """[tokens]: where each row's token is in the pool, as page * PAGE_SIZE + offset."""
+        pages, offsets = jnp.divmod(self.positions(), PAGE_SIZE)
+        return self.page_table[self.slots[self.sequence_of_rows()], pages] * PAGE_SIZE + offsets
+
     def places(self, pages: int, may_write: jax.Array | None) -> jax.Array:
-        """[tokens]: page * PAGE_SIZE + offset. Padding, and sequences that `may_write` denies, go past the pool."""
+        """The same, to write to. Padding, `written` rows and sequences that `may_write` denies go past the pool."""
         positions, sequences = self.positions(), self.sequence_of_rows()
         first = 0 if self.written is None else self.written[sequences]
         writes = (positions >= first) & (True if may_write is None else may_write[sequences])
-        own = self.page_table[self.slots[sequences], positions // PAGE_SIZE]
-        return jnp.where(writes, own, pages) * PAGE_SIZE + positions % PAGE_SIZE
+        return jnp.where(writes, self.row_places(), pages * PAGE_SIZE + positions % PAGE_SIZE)
 
     def seeing_rows(self) -> tuple[jax.Array, jax.Array]:
         """[S] each: where a sequence's rows that see anything start and end."""

@@ -9,6 +9,12 @@ INT4 = {
         "config_groups": {"experts": {"weights": {"type": "int", "num_bits": 4}}},
     }
 }
+MXFP4 = {
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"experts": {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}},
+    }
+}
 COMMON = {"num_experts_per_tok": 8, "n_shared_experts": 1, "rms_norm_eps": 1e-5}
 LATENT = COMMON | {
     "num_attention_heads": 64,
@@ -98,12 +104,83 @@ GLM_4_5_AIR = GLM_4_7 | {
     "max_position_embeddings": 131_072,
 }
 
+
+def _kda(heads: int, layers: range, paged: list[int], **fields: Any) -> dict[str, Any]:
+    lists = {"kda_layers": [layer for layer in layers if layer not in paged], "full_attn_layers": paged}
+    shape = {"num_heads": heads, "head_dim": 128, "short_conv_kernel_size": 4}
+    return {"num_hidden_layers": len(layers), "linear_attn_config": shape | lists | fields}
+
+
+KIMI_HYBRID = LATENT | {
+    "first_k_dense_replace": 1,
+    "vocab_size": 163_840,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "mla_use_nope": True,
+    "max_position_embeddings": 2**20,
+}
+KIMI_LINEAR = KIMI_HYBRID | {
+    "model_type": "kimi_linear",
+    **_kda(32, range(1, 28), [*range(4, 25, 4), 27]),
+    "hidden_size": 2304,
+    "num_attention_heads": 32,
+    "intermediate_size": 9216,
+    "moe_intermediate_size": 1024,
+    "n_routed_experts": 256,
+    "routed_scaling_factor": 2.446,
+}
+K3_PAGED = [*range(4, 93, 4), 93]
+KIMI_K3 = KIMI_HYBRID | {
+    "model_type": "kimi_linear",
+    **_kda(96, range(1, 94), K3_PAGED, gate_lower_bound=-5, use_full_rank_gate=True),
+    "hidden_size": 7168,
+    "num_attention_heads": 96,
+    "q_lora_rank": 1536,
+    "mla_use_output_gate": True,
+    "intermediate_size": 33_792,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 896,
+    "num_experts_per_tok": 16,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1,
+    "routed_expert_hidden_size": 3584,
+    "latent_moe_use_norm": True,
+    "attn_res_block_size": 12,
+    "hidden_act": "situ",
+    "activation_situ_beta": 4,
+    "activation_situ_linear_beta": 25,
+}
+K3_INDEXER = {"index_num_heads": 32, "index_head_dim": 128, "index_topk": 2048, "dsa_layers": K3_PAGED}
+GLM_5_3_FLASH = LATENT | {
+    **_kda(64, range(45), [*range(3, 45, 4)], gate_lower_bound=-5),
+    "num_nextn_predict_layers": 1,
+    "first_k_dense_replace": 3,
+    "vocab_size": 154_880,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "n_routed_experts": 288,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "index_kpool": 4,
+    "index_share_for_mtp_iteration": True,
+    "max_position_embeddings": 2**20,
+}
+
 KNOWN: dict[str, dict[str, Any]] = {
     "moonshotai/Kimi-K2-Instruct-0905": KIMI_K2 | FP8,
     "moonshotai/Kimi-K2-Thinking": KIMI_K2 | INT4,
     "moonshotai/Kimi-K2.5": KIMI | INT4,
     "moonshotai/Kimi-K2.6": KIMI | INT4,
     "moonshotai/Kimi-K2.7-Code": KIMI | INT4,
+    "moonshotai/Kimi-Linear-48B-A3B-Instruct": KIMI_LINEAR,
+    "moonshotai/Kimi-K3": KIMI_K3 | MXFP4,
+    "moonshotai/Kimi-K3.1-Pro": KIMI_K3 | {"dsa_config": K3_INDEXER} | MXFP4,
     "zai-org/GLM-4.5-Air": GLM_4_5_AIR,
     "zai-org/GLM-4.7": GLM_4_7,
     "zai-org/GLM-5": GLM_5,
@@ -113,6 +190,7 @@ KNOWN: dict[str, dict[str, Any]] = {
     "zai-org/GLM-5.2-FP8": GLM_5_2 | FP8,
     "zai-org/GLM-5.3": GLM_5_2 | FP8,
     "zai-org/GLM-5.3-BF16": GLM_5_2,
+    "zai-org/GLM-5.3-Flash": {"model_type": "glm5_next", "text_config": GLM_5_3_FLASH} | FP8,
 }
 
 

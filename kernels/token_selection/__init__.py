@@ -63,7 +63,7 @@ def unpooling(select_keys: Select, batch: Batch, heads: IndexHeads) -> Select:
         return select_keys
     positions, columns = batch.positions()[:, None], jnp.arange(heads.width)
     pooled = jnp.minimum((positions + 1) // heads.pool * heads.pool, heads.top)
-    unfinished = batch.places(0, None)[:, None] // heads.pool * heads.pool
+    unfinished = batch.row_places()[:, None] // heads.pool * heads.pool
 
     def select(queries: jax.Array, weights: jax.Array, pages: Pages, layer: jax.Array) -> jax.Array:
         firsts = select_keys(queries, weights, pages, layer).repeat(heads.pool, axis=1) * heads.pool

@@ -18,7 +18,7 @@ PUBLISHED = {"mesh": "tp=8,ep=1", "memory_fraction": 0.85, "speculate": "ngram"}
 
 
 @needs_data
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", [name for name in KNOWN if "K3.1" not in name])  # whose config is known at second hand
 def test_a_known_model_is_the_published_one(tmp_path, name):
     (ours := tmp_path / "config.json").write_text(json.dumps(KNOWN[name]))
     theirs = config_path(name.split("/")[1])

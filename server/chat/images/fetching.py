@@ -31,7 +31,9 @@ class Fetcher:
         connector, jar = aiohttp.TCPConnector(limit=CONNECTIONS), aiohttp.DummyCookieJar()
         try:
             async with (
-                aiohttp.ClientSession(connector=connector, cookie_jar=jar, headers=HEADERS, auto_decompress=False) as http,
+                aiohttp.ClientSession(
+                    connector=connector, cookie_jar=jar, headers=HEADERS, auto_decompress=False
+                ) as http,
                 asyncio.TaskGroup() as group,
             ):
                 for picture, url in urls.items():

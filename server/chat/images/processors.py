@@ -130,7 +130,10 @@ class Idefics(Processor):
             image = image.resize(step, self.resample)
         columns, rows = self._grid(size)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), image.resize((side, side), self.resample)]
+        return [
+            *(image.crop((x, y, x + side, y + side)) for x, y in corners),
+            image.resize((side, side), self.resample),
+        ]
 
     def markup(self, size: Size) -> list[str]:
         (columns, rows), fence = self._grid(size), "<fake_token_around_image>"
