@@ -12,7 +12,7 @@ from ..kernels.weights import COLUMNS_PER_VALUE, FOUR_BITS, INT4_GROUP, Storage,
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.layers.parameters import Role
-from .stored import HEAD, Checkpoint, Stored, expected_tensors, stack_of_one
+from .stored import HEAD, Checkpoint, Stored, expected_tensors, layer_of, stack_of_one
 
 NOISE_LENGTH = 1_000_003  # a prime, so that no two rows of a matrix are alike
 TYPICAL_CODE = {"fp8": 1.0, "int4": 4.3, "mxfp4": 3.0, "nvfp4": 2.9}  # the root mean square of each format's noise
@@ -24,9 +24,16 @@ def random_checkpoint(config: Config, published: Storage | None, wanted: Mapping
     stored: dict[Role, Storage | None] = {"experts": published, "dense": "fp8" if published == "fp8" else None}
     checkpoint = {}
     for name, shape, role in expected_tensors(Decoder(config)):
-        storage = wanted.get(role) or (name != HEAD and stored.get(role)) or "bfloat16"
+        storage = wanted.get(role) or (not _is_left_plain(name, config) and stored.get(role)) or "bfloat16"
         checkpoint[name] = Stored(shape, storage, "random weights", functools.partial(_make, name, shape, storage))
     return checkpoint
+
+
+def _is_left_plain(name: str, config: Config) -> bool:
+    """A hybrid's recurrent layers and indexers are, like any model's head."""
+    if not config.delta or ".self_attn." not in name:
+        return name == HEAD
+    return ".indexer." in name or any(kind.is_recurrent for kind in config.layers[layer_of(name) :][:1])
 
 
 def _make(name: str, shape: tuple[int, ...], storage: Storage, rows: range, columns: range = range(0)) -> Weights:

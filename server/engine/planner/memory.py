@@ -11,7 +11,7 @@ from flax import nnx
 
 from ....kernels.pages import PAGE_SIZE
 from ....kernels.prefill_attention import WINDOW_BYTES
-from ....model.config import GroupedQuery
+from ....model.config import Blocks, GroupedQuery, Streams
 from ....model.decoder import Decoder
 from ....model.drafts import ngram
 from ....model.layers.experts import MLP
@@ -141,7 +141,7 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
     def mlp_row(mlp: MLP) -> int:
         """The bytes for each token of one rank."""
         copies = config.routing.per_token if config.routing and mlp.down.source.role == "experts" else 1
-        chosen = copies * (2 * config.hidden + 4 * mlp.down.shape[3]) * size
+        chosen = copies * (2 * mlp.down.outputs + 4 * mlp.down.shape[3]) * size
         return mlp.split.ranks * (chosen + config.hidden * (4 + size))
 
     mlp = max(mlp_row(module) for _, module in nnx.iter_modules(decoder) if isinstance(module, MLP))
@@ -151,6 +151,14 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
     if not on_cpu and (expanded := expanded_heads(config, decoder.layout)) and expanded.suits_hopper:
         window = min(WINDOW_BYTES, limits.slots * limits.max_context * expanded.expanded_bytes)
     carried = 4 * (3 * config.hidden + (2 * config.indexer.top if config.indexer else 0))
+    match config.residual:
+        case Streams(count):
+            carried += count * config.hidden * (8 + size)
+        case Blocks(layers):
+            carried += (2 + len(config.layers) // layers) * config.hidden * size
+    if state := decoder.cache.state:  # its inputs apart and joined, convolved, with decays, and the result
+        replayed = 1 + (limits.slots + limits.replayed_drafts) / limits.step_tokens
+        attention = max(attention, int(replayed * state.heads.share * state.shape.dim * (16 * size + 12)))
     if config.head:  # its taps, apart and joined; its two inputs, likewise; and the states that wait for sampling
         carried += config.hidden * (len(config.head.taps) * (4 + size) + 4 * size + 12)
     tables = limits.slots * (PAGES_COLUMN + 4 * limits.pages_for(limits.max_context) + config.vocab)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from ....checkpoints.stored import linears
 from ....kernels.pages import PAGE_SIZE
-from ....model.config import GroupedQuery
+from ....model.config import Blocks, GroupedQuery, Streams
 from ....model.decoder import Decoder
 from ....model.drafts.eagle import Eagle
 from ....model.layers.experts import Experts
@@ -34,6 +34,9 @@ MATMUL_SHARE, ATTENTION_SHARE = 0.6, 0.75  # of peak arithmetic; only attention'
 
 ACTIVATION_BYTES = 2
 RESIDUAL_BYTES = 24  # that a layer's two sums and two norms move for each value of a row
+RECURRENT_BYTES = 48  # likewise, for the convolutions, the decay and the gate of a recurrent layer
+RECURRENT_ROW_SECONDS = 5e-8  # about 3 µs for each chunk of 64
+RECURRENT_LAUNCHES = 4  # of XLA's, more than a layer with pages has
 QUERY_ROWS = 64  # attention multiplies tiles of so many, however few are real
 EXPANDED_TOKENS = 195  # a longer chunk expands latents to keys and values
 STEP_LAUNCHES = 25  # once a step: the embedding, page tags and schedules
@@ -110,6 +113,8 @@ class Step:
             mlp = layers.mlp.routed if isinstance(layers.mlp, Experts) else layers.mlp
             self._splits += [layers.attention.out.source.split, mlp.split]
         self._group = context_group(self._config, decoder.layout)
+        self._paged = sum(not kind.is_recurrent for kind in self._config.layers)
+        self._state = None if of_head else decoder.cache.state
         self.launches = self._count_launches()
 
     def seconds(self, sequences: int, tokens: int, context: float) -> float:
@@ -135,30 +140,31 @@ class Step:
                 parts["experts"] += self._experts(linear, size, (sequences if ranks > 1 else own) * each)
             else:  # idle ranks' padding is multiplied too
                 parts["dense"] += self._matmul(linear, size, linear.shape[1], ranks * own * each * linear.shape[1])
-        parts["dense"] += len(config.layers) * self._moving(own * tokens * config.hidden * RESIDUAL_BYTES)
+        parts["dense"] += len(config.layers) * self._moving(own * tokens * config.hidden * self._residual_bytes())
         parts["attention"] = self._attention(own, tokens, context) + self._selection(own, tokens, context)
+        parts["attention"] += self._recurrence(own, tokens)
         parts["collectives"] = sum(self._collectives(split, own * tokens) for split in self._splits)
         parts["collectives"] += self._sharing_context(own * tokens)
         parts["sampling"] = self._sampling(own * drawn)
         return dict(parts)
 
     def _count_launches(self) -> Launches:
-        config, layers = self._config, len(self._config.layers)
+        config, layers, paged = self._config, len(self._config.layers), self._paged
         routed, indexers = (sum(getattr(kind, has) for kind in config.layers) for has in ("has_experts", "has_indexer"))
         matmuls = sum(linear.shape[0] for linear, _ in self._linears if linear is not self._head)
         is_latent = not isinstance(config.attention, GroupedQuery)
         # Attention, its merge and a latent's write; choosing and sorting; an indexer's write, selection and merges.
-        pallas = matmuls + (2 + is_latent) * layers + 2 * routed + 5 * indexers
+        pallas = matmuls + (2 + is_latent) * paged + (layers - paged) + 2 * routed + 5 * indexers
         # Norms, rotation, the residual and loops' counters. XLA also writes keys and values, and rounds them to FP8.
         each = 7 if is_latent else 16 if self._decoder.kv_dtype == jnp.float8_e4m3fn else 9
         mixing = 1 + 2 * (self._decoder.layout.mesh.ep > 1)  # two find the device's first expert
         xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES
+        xla += RECURRENT_LAUNCHES * (layers - paged)
+        pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel
         collectives = sum(map(_collective_count, self._splits))
-        if (
-            self._group.ways > 1
-        ):  # queries and results are laid out, sent and merged; so are choices, which need no merge
-            pallas, xla = pallas + layers * (not indexers), xla + 2 * layers + 5 * indexers
-            collectives += 2 * layers
+        if self._group.ways > 1:  # a choice that is dealt has no pieces to merge, so one merge replaces another
+            pallas, xla = pallas + paged * (not indexers), xla + 2 * paged + 6 * indexers
+            collectives += 2 * paged
         return Launches(pallas, xla, collectives)
 
     def _experts(self, linear: Linear, size: int, tokens: float) -> float:
@@ -177,7 +183,7 @@ class Step:
 
     def _attention(self, sequences: int, tokens: float, context: float) -> float:
         config, shape, indexer = self._config, self._config.attention, self._config.indexer
-        layers, heads = len(config.layers), attention_heads(config, self._decoder.layout).queries
+        layers, heads = max(self._paged, 1), attention_heads(config, self._decoder.layout).queries
         width = 2 * shape.dim if isinstance(shape, GroupedQuery) else 2 * shape.rank + shape.rotary_dim
         expanded = expanded_heads(config, self._decoder.layout)
         ways = self._group.ways
@@ -196,11 +202,27 @@ class Step:
     def _selection(self, sequences: int, tokens: float, context: float) -> float:
         if not (indexer := self._config.indexer):
             return 0
-        layers = sum(kind.has_indexer for kind in self._config.layers)
+        layers = max(sum(kind.has_indexer for kind in self._config.layers), 1)
         rows, ways = math.ceil(sequences * tokens / self._group.ways), self._group.ways
-        row, scores = size_of(self._pool.index_keys) / PAGE_SIZE / layers, rows * context
+        row, scores = size_of(self._pool.index_keys) / PAGE_SIZE / layers, rows * context / indexer.pool
         flops = 2 * scores * indexer.heads * indexer.dim / ATTENTION_SHARE
         return layers * self._kernel(math.ceil(sequences / ways) * context * row, flops)
+
+    def _recurrence(self, sequences: int, tokens: float) -> float:
+        """Each state is read and written once. Its rows follow each other, so few heads leave most SMs idle."""
+        if not (state := self._state):
+            return 0
+        width = state.heads.share * state.shape.dim
+        moved = 2 * sequences * size_of(state.block()) + state.layers * sequences * tokens * width * RECURRENT_BYTES
+        return max(self._moving(moved), state.layers * tokens * RECURRENT_ROW_SECONDS)
+
+    def _residual_bytes(self) -> float:
+        match self._config.residual:
+            case Streams(count):
+                return RESIDUAL_BYTES * count
+            case Blocks(size):  # each sublayer reads half of the blocks, on average
+                return RESIDUAL_BYTES + ACTIVATION_BYTES * len(self._config.layers) / size
+        return RESIDUAL_BYTES
 
     def _collectives(self, split: Split, rows: float) -> float:
         """Gathering and adding up move as much as one all-reduce of every row would."""
@@ -212,13 +234,13 @@ class Step:
         config, shape, ways = self._config, self._config.attention, self._group.ways
         if ways == 1 or isinstance(shape, GroupedQuery):
             return 0
-        values = len(config.layers) * rows * attention_heads(config, self._decoder.layout).queries * ACTIVATION_BYTES
+        values = self._paged * rows * attention_heads(config, self._decoder.layout).queries * ACTIVATION_BYTES
         sent, indexers = values * (shape.plain_dim + shape.rotary_dim + shape.value_dim), 0
         if config.indexer:
             indexers = sum(kind.has_indexer for kind in config.layers)
             sent += indexers * rows * config.indexer.top * 4
         passes = self._moving((1 - 1 / ways) * 4 * sent)
-        return passes + self._exchange(ways, 2 * len(config.layers) + indexers, (1 - 1 / ways) * sent)
+        return passes + self._exchange(ways, 2 * self._paged, (1 - 1 / ways) * sent)
 
     def _sampling(self, rows: float) -> float:
         split, logits = self._head.source.split, 4 * rows * self._config.vocab
