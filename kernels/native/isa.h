@@ -65,7 +65,7 @@ inline Ints splat_bits(const void* from) {
 //   offset_e2m1(codes) for a code in each byte, twice its value plus kE2m1Offset, which is from 0 to 24
 //   dot_add(dots, weights, bytes), dot_finish(dots)
 //                      in each lane, adds four products of small unsigned weights and signed bytes. A lane starts as
-//                      dot_start(a, b). The first two products join a and the others b, which must each end in an int16.
+//                      dot_start(a, b). Two products join a and two join b. Each must end within an int16.
 constexpr float kFp8Gain = 256;
 constexpr int kE2m1Offset = 12;
 
