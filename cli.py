@@ -110,7 +110,7 @@ def _add_sweep_flags(sweep: Command) -> None:
     sweep.add("steps", whole_number(1), 16, "the decode steps to time")
     sweep.add("out", Path, "sweep", "the folder for the JSON, the plot and any traces")
     sweep.add_switch("trace", "record a profiler trace of each row")
-    sweep.add("speculate", str, "auto", "time steps with the drafts of mtp, or of an EAGLE-3 head; auto is with none")
+    sweep.add("speculate", str, "auto", "time steps with the drafts of mtp, or of a draft head; auto is with none")
     sweep.add("draft_tokens", whole_number(1, MOST_HEAD_DRAFTS), None, "that each request then verifies (3)")
     add_speculative_flags(sweep)
     sweep.omitted, sweep.repeated = ["max_running", "max_context", "no_prefix_cache", "dp", "tp", "ep"], SWEPT

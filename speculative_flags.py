@@ -13,9 +13,10 @@ log = logging.getLogger(__name__)
 VLLM, SGLANG = "speculative_config", "speculative_"
 VLLM_KEYS = {"method": ["--spec-method"], "model": ["--spec-model"], "num_speculative_tokens": ["--spec-tokens"]}
 SGLANG_KEYS = {
-    "algorithm": "SGLang's: EAGLE or NEXTN for the MTP layer, EAGLE3, or NGRAM",
-    "draft_model_path": "SGLang's: an EAGLE-3 head",
+    "algorithm": "SGLang's: EAGLE or NEXTN for the MTP layer, EAGLE3, DSPARK or NGRAM",
+    "draft_model_path": "SGLang's: an EAGLE-3 or DSpark head",
     "num_steps": "SGLang's: the same as --draft-tokens",
+    "dspark_block_size": "SGLang's: the same as --draft-tokens",
     "num_draft_tokens": "SGLang's: one more than --draft-tokens",
 }
 # These tune the other servers' own kernels and lookups, and no reply depends on them.
@@ -102,8 +103,8 @@ def _from_vllm(config: dict[str, Any], target: str) -> Asked:
         return Asked("ngram", drafts)
     method = method or ("mtp" if model == target else "eagle3")
     kind = "mtp" if method.endswith("_mtp") else method.replace("ngram_gpu", "ngram")
-    if kind not in ("mtp", "eagle3", "ngram"):
-        raise ValueError(f"{name('method')} must be mtp, eagle3 or ngram, not {method!r}")
+    if kind not in ("mtp", "eagle3", "dspark", "ngram"):
+        raise ValueError(f"{name('method')} must be mtp, eagle3, dspark or ngram, not {method!r}")
     return Asked(_drafter(kind, model, target, name("model")), drafts)
 
 
@@ -113,13 +114,16 @@ def _from_sglang(given: dict[str, Any], target: str) -> Asked:
 
     if "algorithm" not in given:
         raise ValueError(f"{name(next(iter(given)))} does nothing without {name('algorithm')}")
-    kinds = {"EAGLE": "mtp", "NEXTN": "mtp", "EAGLE3": "eagle3", "NGRAM": "ngram"}
+    kinds = {"EAGLE": "mtp", "NEXTN": "mtp", "EAGLE3": "eagle3", "DSPARK": "dspark", "NGRAM": "ngram"}
     if not (kind := kinds.get(str(given["algorithm"]).upper())):
         raise ValueError(f"{name('algorithm')} must be one of {', '.join(kinds)}, not {given['algorithm']!r}")
     for key, value in given.items():
         if key not in SGLANG_KEYS:
             _pass_over(name(key), value, key in SGLANG_TUNING, SGLANG_FIXED.get(key))
-    steps = _count(name("num_steps"), given.get("num_steps"), least=1)
+    own, other = ("dspark_block_size", "num_steps") if kind == "dspark" else ("num_steps", "dspark_block_size")
+    if given.get(other, 1) != 1:  # a block is one step
+        raise ValueError(f"{name(other)} does not apply to {given['algorithm']}; give {name(own)}")
+    steps = _count(name(own), given.get(own), least=1)
     rows = _count(name("num_draft_tokens"), given.get("num_draft_tokens"), least=2)  # it counts the last token too
     if steps and rows and rows != steps + 1:
         raise ValueError(f"{name('num_draft_tokens')} must be {steps + 1}, one more than the steps: drafts are no tree")
@@ -128,12 +132,12 @@ def _from_sglang(given: dict[str, Any], target: str) -> Asked:
 
 
 def _drafter(kind: str, head: str, target: str, name: str) -> str:
-    if kind == "eagle3":
+    if kind in ("eagle3", "dspark"):
         if not head:
-            raise ValueError(f"EAGLE-3 needs {name}, the head's name or folder")
+            raise ValueError(f"{kind} needs {name}, the head's name or folder")
         return head
     if head and (kind == "ngram" or head.rstrip("/") != target.rstrip("/")):
-        raise ValueError(f"{name} is {head}, but only an EAGLE-3 head is loaded apart from the model")
+        raise ValueError(f"{name} is {head}, but only an EAGLE-3 or DSpark head is loaded apart from the model")
     return kind
 
 

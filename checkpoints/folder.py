@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..model.config import Config, Head
-from ..model.drafts.eagle_config import parse_eagle
+from ..model.drafts.configs import parse_head
 from ..model.families import parse_config
 from ..model.fields import Fields
 
@@ -81,7 +81,7 @@ def read_config(model: Path, layers: int | None = None) -> Config:
 def read_head(folder: Path, target: Config) -> Head:
     raw = read_json(config_path(folder))
     try:
-        return parse_eagle(raw, target)
+        return parse_head(raw, target)
     except ValueError as error:
         raise ValueError(f"{config_path(folder)}: {error}") from error
 

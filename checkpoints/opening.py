@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.drafts.eagle_config import DRAFT
+from ..model.drafts.configs import DRAFT
 from .folder import MANIFEST
 from .orbax import open_converted
 from .published import open_published
@@ -24,6 +24,8 @@ NOT_NEEDED = {
     ),
     "zero points of symmetric weights": re.compile(r".*\.weight_zero_point"),
     "indexers in layers that reuse a choice": re.compile(r".*\.self_attn\.indexer\..*"),
+    "a draft head's embedding and maps of tokens": re.compile(r"draft\.(embed_tokens\.weight|t2d|d2t)"),
+    "a draft head's estimate of its own acceptance": re.compile(r"draft\.confidence_head\..*"),
 }
 
 
@@ -50,7 +52,7 @@ def open_with_mtp(folder: Path, config: Config) -> tuple[Checkpoint, Config, str
         return open_checkpoint(folder, config), config, str(error)
 
 
-def open_eagle(folder: Path, config: Config) -> tuple[Checkpoint, Config]:
+def open_head(folder: Path, config: Config) -> tuple[Checkpoint, Config]:
     """The head's tensors. The config is corrected by what they show: whether it has logits of its own."""
     assert config.head
     published = open_published(folder, _Everything())
@@ -61,10 +63,7 @@ def open_eagle(folder: Path, config: Config) -> tuple[Checkpoint, Config]:
     config = replace(config, head=replace(config.head, has_logits=has_logits))
     shapes = {name: shape for name, shape in _shapes(config).items() if name.startswith(DRAFT)}
     needed = _pick(folder, found, shapes)
-    if unknown := sorted(
-        found.keys() - needed.keys() - {DRAFT + name for name in ("embed_tokens.weight", "t2d", "d2t")}
-    ):
-        log.warning("%s has tensors that its config.json has no use for: %s", folder, ", ".join(unknown[:4]))
+    _report_unused(folder, sorted(found.keys() - needed.keys()), config)
     return needed, config
 
 
@@ -97,7 +96,7 @@ def _report_unused(folder: Path, names: list[str], config: Config) -> None:
         elif reason := next((reason for reason, pattern in NOT_NEEDED.items() if pattern.fullmatch(name)), None):
             reasons[reason] += 1
         else:
-            unknown.append(name)
+            unknown.append(name.removeprefix(DRAFT))
     if reasons:
         log.info("Tensors not loaded: %s", "; ".join(f"{count} of {reason}" for reason, count in reasons.items()))
     if unknown:

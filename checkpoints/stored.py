@@ -13,7 +13,7 @@ from flax import nnx
 from ..kernels.weights import Format, Storage, Weights
 from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.drafts.eagle_config import DRAFT
+from ..model.drafts.configs import DRAFT
 from ..model.layers.parameters import Linear, Role, Table
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -114,7 +114,7 @@ def drafter_identity(checkpoint: Checkpoint, config: Config) -> str:
     """The same of a draft head. Empty if there is none."""
     head = config.head
     own = {name: stored for name, stored in checkpoint.items() if head and name.startswith(head.prefix)}
-    return f"{_hash(own)} {head.taps}" if head else ""
+    return f"{_hash(own)} {head.taps}" + " mixed" * head.taps_mix if head else ""
 
 
 def _hash(checkpoint: Checkpoint, *more: str) -> str:

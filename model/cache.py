@@ -67,7 +67,7 @@ class CacheSpec:
     dtype: DTypeLike
     heads: Shard | None  # how a rank's devices share a row; None if each has all of it
     copies: int  # the devices that hold each value
-    draft: "CacheSpec | None" = None  # a draft head's. Its row for a token depends on the next token too
+    draft: "CacheSpec | None" = None  # a draft head's. Unless it drafts blocks, a row depends on the next token too
     state: StateSpec | None = None
     ring: RingSpec | None = None
 

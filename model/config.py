@@ -90,15 +90,33 @@ class LayerKind:
 
 
 @dataclass(frozen=True)
-class Head:
-    """A layer that drafts, from the model's state at a token and the embedding of the next one."""
+class Block:
+    """What a DSpark head drafts in one pass: it reads the last token, and then masks."""
 
-    config: "Config"  # of that layer alone, with the vocabulary that it drafts from
+    drafts: int  # the most that it was trained for
+    lag: int  # 1 if a mask guesses its own token and not the next, so that the first row guesses nothing
+    is_causal: bool
+    mask: int  # the token
+    markov_rank: int
+    names: tuple[str, str, str]  # of the taps' projection, of its norm, and of the last norm
+
+    def together(self, drafts: int) -> int:
+        """The rows that see each other."""
+        return 1 if self.is_causal else drafts + self.lag
+
+
+@dataclass(frozen=True)
+class Head:
+    """Layers that draft from the model's states. Without a `block` there is one, which also reads the next token."""
+
+    config: "Config"  # of those layers alone, with the vocabulary that they draft from
     prefix: str  # of its tensors' names
     shares_choice: bool = False  # whether a later draft attends to the tokens that the first one's indexer chose
-    # The rest is EAGLE-3's. GLM's MTP layer has no taps: it reads the model's normed output.
-    taps: tuple[int, ...] = ()  # the layers whose inputs it reads
+    taps: tuple[int, ...] = ()  # the layers whose inputs it reads. GLM's MTP layer reads the model's normed output
+    taps_mix: bool = False  # whether those are the mixes that attention residuals give them, and not the running sum
     has_logits: bool = False  # of its own, and not by the model's head
+    block: Block | None = None
+    # The rest is EAGLE-3's.
     norms_each_tap: bool = False
     norms_all_taps: bool = False
     norms_residual: bool = False
@@ -106,7 +124,7 @@ class Head:
 
     @property
     def name(self) -> str:
-        return "EAGLE-3 head" if self.taps else "MTP layer"
+        return "DSpark head" if self.block else "EAGLE-3 head" if self.taps else "MTP layer"
 
 
 @dataclass(frozen=True)

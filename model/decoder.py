@@ -15,11 +15,12 @@ from ..kernels.batch import Batch
 from ..sharding.layout import Layout
 from .cache import CacheSpec
 from .config import Config, GroupedQuery
+from .drafts.dspark import DSpark, over_blocks
 from .drafts.eagle import Eagle
 from .drafts.mtp import Mtp
 from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
-from .layers.residual import connect
+from .layers.residual import Stream, connect
 from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step, index_heads
 
 LONGEST_PERIOD = 8  # layers
@@ -72,7 +73,10 @@ class Decoder(nnx.Module):
         self.residual = connect(top, config, "output", dtype)
         self.norm = Norm(top, "model.norm", config.hidden, config.norm_eps)
         self.head = projection(top, config.hidden, {"lm_head": layout.spread("head_vocab", config.vocab)})
-        self.drafter = config.head and (Eagle if config.head.taps else Mtp)(config.head, config.vocab, layout, dtype)
+        head = config.head
+        self.drafter = head and (DSpark if head.block else Eagle if head.taps else Mtp)(
+            head, config.vocab, layout, dtype
+        )
 
     @property
     def cache(self) -> CacheSpec:
@@ -97,7 +101,7 @@ class Decoder(nnx.Module):
         for start, end in itertools.pairwise(sorted({0, *taps, len(order)})):
             done = [jnp.int32(order[:start].count(stack)) for stack in range(len(self.stacks))]
             carry = self._run(order[start:end], done, step, 0, carry)
-            inputs[end] = self.residual.tap(carry.stream, end)
+            inputs[end] = self._tap(carry.stream, end, step)
         hidden = self.norm(self.residual.finish(carry.stream, step), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
         return Passed(hidden, carry.memory.pool._replace(draft=pool.draft), carry.load, states)
@@ -121,7 +125,7 @@ class Decoder(nnx.Module):
         For a later draft, `first` has the positions of the first one's rows, and those rows.
         """
         head = self.config.head
-        assert head and self.drafter and pool.draft
+        assert head and isinstance(self.drafter, Eagle | Mtp) and pool.draft
         chooser, memory = None, self._memory(head.config, pool.draft, len(states))
         if first and head.shares_choice:
             chooser, memory = first[0], Memory(pool.draft, first[1].chosen)
@@ -131,11 +135,48 @@ class Decoder(nnx.Module):
 
     def draft_logits(self, residual: jax.Array, count: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
         """As `logits`, with the states that the next draft reads."""
-        assert self.drafter
+        assert isinstance(self.drafter, Eagle | Mtp)
         hidden, states = self.drafter.finish(residual)
-        if isinstance(self.drafter, Eagle) and self.drafter.head:
-            return self.drafter.spread(_project(self.drafter.head, hidden, count, kernels)), states
-        return self.logits(hidden, count, kernels), states
+        logits = self._own_logits(hidden, count, kernels)
+        return self.drafter.vocabulary.spread(logits) if isinstance(self.drafter, Eagle) else logits, states
+
+    def remember(self, states: jax.Array, batch: Batch, pool: Pool, kernels: Kernels, may_write: jax.Array) -> Pool:
+        """Appends the batch's rows to a DSpark head's pages."""
+        assert self.config.head and isinstance(self.drafter, DSpark) and pool.draft
+        step = begin_step(self.config.head.config, self.layout, batch, pool.draft, kernels, may_write)
+        return pool._replace(draft=self.drafter.remember(states, Memory(pool.draft, None), step).pool)
+
+    def draft_blocks(self, last: jax.Array, batch: Batch, pool: Pool, kernels: Kernels) -> tuple[jax.Array, Pool]:
+        """Each sequence of the batch is a block, which begins with its `last` token [S].
+
+        Gives [S, drafts, the head's vocabulary], for `DSpark.follow`.
+        """
+        assert self.config.head and isinstance(self.drafter, DSpark) and pool.draft
+        block, rows = self.drafter.block, batch.tokens // len(last)
+        drafts, tokens = rows - block.lag, jnp.where(jnp.arange(rows) == 0, last[:, None], block.mask).ravel()
+        step = begin_step(self.config.head.config, self.layout, batch, pool.draft, kernels, None)
+        step = over_blocks(step, batch, block.together(drafts))
+        hidden, memory = self.drafter(self._embed(tokens), Memory(pool.draft, None), step)
+        hidden = hidden.reshape(len(last), rows, -1)[:, block.lag :].reshape(len(last) * drafts, -1)
+        logits = self._own_logits(hidden, step.count[0] // rows * drafts, kernels)
+        return logits.reshape(len(last), drafts, -1), pool._replace(draft=memory.pool)
+
+    def _own_logits(self, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
+        """Over the draft head's vocabulary."""
+        assert self.config.head
+        if isinstance(self.drafter, Eagle | DSpark) and (own := self.drafter.vocabulary.head):
+            return _project(own, hidden, count, kernels)[:, : self.config.head.config.vocab]
+        return self.logits(hidden, count, kernels)
+
+    def _tap(self, stream: Stream, layers: int, step: ForwardBatch) -> jax.Array:
+        """What a draft head reads after so many layers."""
+        if not (self.config.head and self.config.head.taps_mix):
+            return self.residual.tap(stream, layers)
+        if layers == len(self.order):
+            return self.residual.finish(stream, step)
+        stack = self.order[layers]
+        at = Position.first()._replace(stack=jnp.int32(self.order[:layers].count(stack)), model=jnp.int32(layers))
+        return self.stacks[stack].to_attention.read(stream, at, step)[0]
 
     def _memory(self, config: Config, pool: Pool, tokens: int) -> Memory:
         counts = jnp.zeros(tokens, jnp.int32) if self.layout.mesh.cp > 1 else None

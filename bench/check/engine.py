@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.config import Head
-from ...model.drafts.eagle_config import TAPS, parse_eagle
+from ...model.drafts.configs import TAPS, parse_head
 from ...model.families import parse_config
 from ...server.engine.messages import Logprob
 from ...server.engine.options import Options
@@ -62,9 +62,7 @@ class EngineCase:
         if self.speculate != "eagle3":
             return model.mtp if self.speculate else None
         layers, kind = len(model.layers), {name: KIMI_EAGLE[name] for name in ("architectures", "num_hidden_layers")}
-        return parse_eagle(
-            self.config | kind | {"draft_vocab_size": model.vocab, TAPS: [0, layers // 2, layers]}, model
-        )
+        return parse_head(self.config | kind | {"draft_vocab_size": model.vocab, TAPS: [0, layers // 2, layers]}, model)
 
     def tested(self, devices: int) -> Setup:
         tp = math.gcd(devices, self.tp)

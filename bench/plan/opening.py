@@ -5,17 +5,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ...checkpoints.folder import MANIFEST, find_model, read_config, read_head, read_quantisation, shard_names
-from ...checkpoints.opening import open_eagle
-from ...checkpoints.random import random_checkpoint
-from ...checkpoints.stored import Checkpoint
+from ...checkpoints.folder import MANIFEST, find_model, read_config, read_head, shard_names
 from ...kernels.backend import Kernels
-from ...model.config import Config
 from ...model.decoder import Decoder
-from ...model.drafts.eagle_config import DRAFT
 from ...server.engine.options import DRAFTERS, Options
 from ...server.engine.planner.machine import Machine
-from ...server.engine.process.opening import choose_head, decoder_of, open_model, with_head
+from ...server.engine.process.opening import add_head, choose_head, decoder_of, open_tensors, with_head
 from .known import known_config
 
 
@@ -32,17 +27,10 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
         config, own = read_config(folder, options.layers), replace(options, random_weights=_lacks(folder, options))
         if options.speculate in DRAFTERS:
             return choose_head(folder, with_head(config, own), own, machine, kernels)[1:]
-        tensors, drafting = _open_eagle(config, options)
-        return decoder_of(open_model(folder, config, own)[0] | tensors, drafting, options), ""
-
-
-def _open_eagle(config: Config, options: Options) -> tuple[Checkpoint, Config]:
-    folder = find_model(options.speculate, may_be_config=True, is_head=True)
-    config = replace(config, head=read_head(folder, config))
-    if not _lacks(folder, options):
-        return open_eagle(folder, config)
-    supposed = random_checkpoint(config, read_quantisation(folder), options.storages)
-    return {name: stored for name, stored in supposed.items() if name.startswith(DRAFT)}, config
+        tensors = open_tensors(folder, config, own)
+    head = find_model(options.speculate, may_be_config=True, is_head=True)
+    config, own = replace(config, head=read_head(head, config)), replace(options, random_weights=_lacks(head, options))
+    return decoder_of(*add_head(tensors, head, config, own), options), ""
 
 
 def _lacks(folder: Path, options: Options) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from ...checkpoints.stored import holders
 from ...kernels import hopper, offline, portable
 from ...model.decoder import Decoder
-from ...model.drafts.eagle_config import DRAFT
+from ...model.drafts.configs import DRAFT
 from ...model.layers.parameters import Linear, Table
 from ...server.engine.options import Options
 from ...server.engine.plan import Limits

@@ -54,9 +54,7 @@ def sweep(model: str, options: Options, grid: Grid) -> bool:
     folder = find_model(model, may_be_config=options.random_weights)
     config = with_head(read_config(folder, options.layers), options)
     if not config.head and (options.speculate == "ngram" or options.draft_tokens):
-        raise ValueError(
-            "a sweep's random prompts have no n-grams to draft from; give --speculate mtp or an EAGLE-3 head"
-        )
+        raise ValueError("a sweep's random prompts have no n-grams to draft from; give --speculate mtp or a draft head")
     skewed = [_with_skew(config, skew) for skew in grid.skew]
     grid.out.mkdir(parents=True, exist_ok=True)
     hosts = Hosts(options)
@@ -108,7 +106,7 @@ def _with_skew(config: Config, skew: float) -> Config:
 
 def _sized(options: Options, mesh: Mesh, grid: Grid, config: Config, machine: Machine) -> Options:
     """Room for the largest batch, whose first request decodes while the others are prefilled."""
-    running, each = math.ceil(max(grid.batch) / mesh.dp), 1 + options.head_drafts * bool(config.head)
+    running, each = math.ceil(max(grid.batch) / mesh.dp), 1 + options.head_drafts(config.head)
     rows = running * each  # there is a sampled row for each slot, so drafts need slots too
     if (spare := step_tokens(options, machine) // mesh.dp - running + 1) <= rows - running:
         raise ValueError(f"--batch {max(grid.batch)} needs a --max-step-tokens of at least {rows * mesh.dp}")

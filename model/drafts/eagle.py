@@ -9,15 +9,16 @@ from ...sharding.layout import Layout
 from ..config import Head
 from ..layers.block import attention_of
 from ..layers.experts import MLP
-from ..layers.parameters import Norm, Stack, Table, projection
+from ..layers.parameters import Norm, Stack, projection
 from ..step import ForwardBatch, Memory, Position
+from .vocabulary import Vocabulary
 
 
 class Eagle(nnx.Module):
     def __init__(self, head: Head, vocab: int, layout: Layout, dtype: DTypeLike) -> None:
         """`vocab` is the model's."""
         config, top, count = head.config, Stack((head.prefix,), layout), len(head.taps)
-        self.shape, self.vocab, self.dtype = head, vocab, dtype
+        self.shape, self.dtype = head, dtype
         layer, hidden = top.within("layers.0"), config.hidden
 
         def norm(stack: Stack, name: str, width: int = hidden) -> Norm:
@@ -30,9 +31,7 @@ class Eagle(nnx.Module):
         self.attention = attention_of(layer, config, config.layers[0], 2 * hidden)
         self.mlp_norm = norm(layer, "post_attention_layernorm")
         self.mlp = MLP(layer.within("mlp"), config, hidden, layout.spread("mlp_width", config.mlp_width), "dense")
-        self.norm, logits = norm(top, "norm"), {"lm_head": layout.spread("head_vocab", config.vocab)}
-        self.head = projection(top, hidden, logits) if head.has_logits else None
-        self.offsets = Table(top, {"d2t": (config.vocab,)}) if config.vocab != vocab else None  # to the model's ids
+        self.norm, self.vocabulary = norm(top, "norm"), Vocabulary(top, head, vocab)
 
     def read(self, hidden: jax.Array, taps: list[jax.Array], step: ForwardBatch) -> jax.Array:
         if self.shape.norms_each_tap:
@@ -54,11 +53,3 @@ class Eagle(nnx.Module):
         """What gives logits, and the state for the next draft."""
         hidden = self.norm(residual, 0, self.dtype)
         return hidden, hidden.astype(jnp.float32) if self.shape.norms_output else residual
-
-    def spread(self, logits: jax.Array) -> jax.Array:
-        """Its own logits, over the model's vocabulary."""
-        own = logits[:, : self.shape.config.vocab]
-        if not self.offsets:
-            return own
-        ids = jnp.arange(own.shape[1]) + self.offsets[0].astype(jnp.int32)
-        return jnp.full((len(own), self.vocab), -jnp.inf).at[:, ids].set(own, mode="drop")

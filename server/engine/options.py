@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from ...model.config import Head
 from ...sharding.mesh import format_axes, parse_axes
 from ...sharding.rules import read_rules
 from .messages import MAX_DRAFTS
@@ -101,14 +102,15 @@ class Options:
     speculate: Any = _option(
         str,
         "auto",
-        "what drafts: off; ngram, a request's own tokens; mtp, GLM's own layer; an EAGLE-3 head's name or folder; "
-        "or auto, which is mtp if it costs no context and otherwise ngram",
+        "what drafts: off; ngram, a request's own tokens; mtp, GLM's own layer; the name or folder of an "
+        "EAGLE-3 or DSpark head; or auto, which is mtp if it costs no context and otherwise ngram",
         group="drafts",
     )
     draft_tokens: int | None = _option(
         int,
         None,
-        f"the most drafts of a request in a step ({HEAD_DRAFTS} from a head, and {DRAFT_TOKENS} from n-grams)",
+        f"the most drafts of a request in a step ({HEAD_DRAFTS} from a head, or DSpark's whole block; "
+        f"{DRAFT_TOKENS} from n-grams)",
         group="drafts",
         most=MAX_DRAFTS,
     )
@@ -187,9 +189,12 @@ class Options:
     def drafts(self) -> int:
         return 0 if self.speculate == "off" or self.role == "prefill" else self.draft_tokens or DRAFT_TOKENS
 
-    @property
-    def head_drafts(self) -> int:
-        """How many of them a head makes, if there is one."""
+    def head_drafts(self, head: Head | None) -> int:
+        """How many of them it makes. A whole block costs hardly more than one draft."""
+        if not head:
+            return 0
+        if head.block:
+            return min(self.drafts, head.block.drafts, MOST_HEAD_DRAFTS)
         return self.drafts if self.drafts <= MOST_HEAD_DRAFTS else HEAD_DRAFTS
 
     @property

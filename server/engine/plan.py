@@ -59,7 +59,8 @@ class Limits:
     has_tiers: bool = False
     drafts: int = 0  # the most that a request verifies in a step
     head_drafts: int = 0  # how many of those a draft head makes. Any more are from n-grams
-    lookahead: int = 0  # 1 with a draft head, whose rows make a page depend on the token that follows it
+    head_rows: int = 0  # that it writes for them, after those of the kept tokens
+    lookahead: int = 0  # 1 if a draft head's rows make a page depend on the token that follows it
 
     @functools.cached_property
     def token_buckets(self) -> list[int]:

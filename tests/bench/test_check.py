@@ -256,7 +256,7 @@ def test_both_heads_follow_the_first_engine_case_and_any_engine_can_have_its_own
     assert with_drafts(real_cases(), None, None) == real_cases()
     cases = with_drafts(real_cases(), "mtp", 5)
     assert {case.name for case in cases} == {name for name in ENGINES if "glm" in name}
-    assert {(case.head.name, case.options.head_drafts) for case in cases} == {("MTP layer", 5)}
+    assert {(case.head.name, case.options.head_drafts(case.head)) for case in cases} == {("MTP layer", 5)}
     for asked in ("mtp", None), (None, 2):
         with pytest.raises(ValueError, match="none of these cases has such a draft head"):
             with_drafts([REAL["engine kimi tp fp8"]], *asked)

@@ -52,7 +52,7 @@ def test_every_draft_is_verified_however_few_are_accepted(tmp_path):
 @pytest.mark.parametrize("flags", ["--speculate ngram", "--draft-tokens 2"])
 def test_drafts_need_a_head(tmp_path, flags):
     arguments = parse_arguments(["sweep", *narrow_glm(tmp_path), *flags.split()])
-    with pytest.raises(ValueError, match="give --speculate mtp or an EAGLE-3 head"):
+    with pytest.raises(ValueError, match="give --speculate mtp or a draft head"):
         arguments.run(arguments)
 
 

@@ -1,19 +1,13 @@
 """A head's logits for three drafts, against transformers'. A wrong draft changes no reply, so nothing else shows it."""
 
-import numpy as np
 import pytest
 
 from ascua.checkpoints.convert import convert
 from support import heads
-from support.drafting import Stepped, on_a_mesh
+from support.drafting import Stepped, assert_drafts_match, on_a_mesh
 from support.oracle import recorded
 
 IN_CI = ("glm-5.2", "eagle3.1-mla")
-
-
-def assert_drafts_match(found, run):
-    assert found[0] == [run["token"], *run["drafts"]]
-    np.testing.assert_allclose(np.array(found[1])[:, ::4], run["logits"], atol=0.002)
 
 
 def cases(in_ci):

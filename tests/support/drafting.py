@@ -23,6 +23,12 @@ SMALL = {"dtype": "float32", "kv_tokens": 2048, "max_running": 1, "max_step_toke
 _ids = itertools.count()
 
 
+def assert_drafts_match(found, run):
+    """`first_drafts` and an oracle's run."""
+    np.testing.assert_equal(found[0], [run["token"], *run["drafts"]])
+    np.testing.assert_allclose(np.array(found[1])[:, ::4], run["logits"], atol=0.002)
+
+
 class Stepped:
     """Drafts seem to cost nothing, so that all are taken however noisy the machine is."""
 

@@ -103,11 +103,12 @@ def make_eagle(name):
     norms += [f"fc_norm.{stream}" for stream in range(3) if config.get("fc_norm")]
     rng = np.random.RandomState(1)
     tensors = random_tensors(shapes | {f"{norm}.weight": (HIDDEN,) for norm in norms}, rng)
-    if vocabulary < VOCABULARY:
-        kept = np.sort(rng.permutation(VOCABULARY)[:vocabulary])
-        tensors["d2t"] = (kept - np.arange(vocabulary)).astype(np.int64)
-        tensors["t2d"] = np.isin(np.arange(VOCABULARY), kept)
-    return tensors
+    return tensors | token_maps(vocabulary, rng) if vocabulary < VOCABULARY else tensors
+
+
+def token_maps(vocabulary, rng):
+    kept = np.sort(rng.permutation(VOCABULARY)[:vocabulary])
+    return {"d2t": (kept - np.arange(vocabulary)).astype(np.int64), "t2d": np.isin(np.arange(VOCABULARY), kept)}
 
 
 def write_case(folder, name):

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....model.drafts.dspark import DSpark
+from ....model.layers.latent_attention import LatentAttention
 from ..plan import Limits
 from .machine import Machine
 from .meshes import Candidate
-from .roofline import Step
+from .roofline import SAMPLING_LAUNCHES, XLA_SECONDS, Step
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,14 @@ def estimate_drafting(chosen: Candidate, machine: Machine, streams: int, accepta
     most, own = drafts_of(limits), -(-streams // limits.ranks)
     drafts = min(most, max(min(limits.sampled_rows, limits.step_tokens) / own - 1, 0))
     parts = Step(decoder, machine).parts(streams, 1 + drafts, context, drawn=1 + drafts)
-    if decoder.drafter:
+    if isinstance(drafter := decoder.drafter, DSpark):
+        head, attention = Step(decoder, machine, of_head=True), drafter.attention
+        keys = attention.down if isinstance(attention, LatentAttention) else attention.qkv
+        filling = sum(head.matrix_seconds(each, own * (1 + drafts)) for each in (drafter.join, keys))
+        block = sum(head.parts(streams, limits.head_rows, context, drawn=most).values())
+        in_turn = most * head.matrix_seconds(drafter.markov, own) + (most - 1) * SAMPLING_LAUNCHES * XLA_SECONDS
+        parts["draft head"] = filling + bool(drafts) * (block + in_turn)
+    elif drafter:
         head = Step(decoder, machine, of_head=True)
         # Its pages are filled in any case, but it drafts only if there are rows to verify with.
         first = head.parts(streams, 1 + drafts, context, drawn=bool(drafts))

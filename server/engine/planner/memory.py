@@ -52,6 +52,7 @@ class Footprint:
 def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
     """The options count the whole replica, and each dp rank gets an equal part."""
     config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
+    head_drafts, block = options.head_drafts(config.head), config.head and config.head.block
     # Kernels skip padding, so a CPU, where compiling is slow beside the rest of start-up, has few buckets.
     limits = Limits(
         vocab=config.vocab,
@@ -68,8 +69,9 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         role=options.role,
         has_tiers=bool(options.tiers),
         drafts=options.drafts,
-        head_drafts=options.head_drafts * bool(config.head),
-        lookahead=int(bool(config.head)),
+        head_drafts=head_drafts,
+        head_rows=head_drafts and head_drafts + (block.lag if block else -1),
+        lookahead=int(bool(config.head) and not block),
     )
     page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(decoder.cache.shapes(1))
     tier_page = size_of(decoder.cache.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
@@ -166,8 +168,11 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
     forward = max(limits.step_tokens * mlp, limits.step_tokens * attention + window) + limits.step_tokens * carried
     forward += 0 if on_cpu else GPU_SCRATCH_BYTES
     lookup = 8 * limits.sampled_rows * min(limits.max_context, ngram.WINDOW) * (limits.drafts > limits.head_drafts)
+    blocks = 0
+    if config.head and config.head.block:  # every slot's, with its logits in parts and joined
+        blocks = limits.slots * limits.head_rows * (max(mlp, attention) + carried + 8 * config.vocab) + 2 * logits
     # Sampling starts once the forward pass has ended.
-    return max(forward, 4 * logits, 2 * logits + lookup) + 2 * logits + 4 * tables
+    return max(forward, blocks, 4 * logits, 2 * logits + lookup) + 2 * logits + 4 * tables
 
 
 def weight_copies(source: Source, part: int) -> int:

@@ -16,7 +16,8 @@ from ....checkpoints.stored import linears
 from ....kernels.pages import PAGE_SIZE
 from ....model.config import Blocks, GroupedQuery, Streams
 from ....model.decoder import Decoder
-from ....model.drafts.eagle import Eagle
+from ....model.drafts.dspark import DSpark
+from ....model.drafts.mtp import Mtp
 from ....model.layers.experts import Experts
 from ....model.layers.parameters import Linear
 from ....model.step import attention_heads, context_group, expanded_heads
@@ -104,9 +105,13 @@ class Step:
         if of_head:
             drafter, head = decoder.drafter, decoder.config.head
             assert drafter and head and self._pool.draft
-            layer, own = (drafter, drafter.head) if isinstance(drafter, Eagle) else (drafter.layer, None)
-            self._config, self._pool, self._head, blocks = head.config, self._pool.draft, own or decoder.head, [layer]
-            matrices = [linear for linear in linears(drafter) if linear is not self._head]
+            layer, own = (drafter.layer, None) if isinstance(drafter, Mtp) else (drafter, drafter.vocabulary.head)
+            self._config, self._pool, self._head = head.config, self._pool.draft, own or decoder.head
+            apart = [self._head, drafter.join, drafter.markov] if isinstance(drafter, DSpark) else [self._head]
+            blocks, matrices = (
+                [layer] * len(head.config.layers),
+                [each for each in linears(drafter) if each not in apart],
+            )
         self._linears = [(linear, size_of(linear.weights.get_value())) for linear in [*matrices, self._head]]
         self._splits = [decoder.embedding.source.parts[0][1][0].split]  # of each sum across devices
         for layers in blocks:
@@ -119,6 +124,10 @@ class Step:
 
     def seconds(self, sequences: int, tokens: int, context: float) -> float:
         return sum(self.parts(sequences, tokens, context).values())
+
+    def matrix_seconds(self, linear: Linear, rows: float) -> float:
+        """Of all its layers, outside the pass."""
+        return linear.shape[0] * PALLAS_SECONDS + self._matmul(linear, size_of(linear.weights.get_value()), 1, rows)
 
     def prompt_seconds(self, prompt: int, chunk: int) -> float:
         """Of one that is alone. Its average token is halfway in."""

@@ -9,13 +9,14 @@ from jax.typing import DTypeLike
 
 from ....checkpoints.describe import describe_decoder
 from ....checkpoints.folder import fetch_weights, find_model, read_head, read_quantisation
-from ....checkpoints.opening import open_checkpoint, open_eagle, open_with_mtp
+from ....checkpoints.opening import open_checkpoint, open_head, open_with_mtp
 from ....checkpoints.random import random_checkpoint
 from ....checkpoints.stored import Checkpoint
 from ....kernels.backend import Kernels
 from ....model.cache import CacheSpec
 from ....model.config import Config
 from ....model.decoder import Decoder
+from ....model.drafts.configs import DRAFT
 from ..options import DRAFTERS, Options
 from ..planner.machine import Machine
 from ..planner.meshes import Planner
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 def with_head(config: Config, options: Options) -> Config:
     """The head that is asked for by name, if any. It reads only small files, so a wrong one is refused at once."""
     if options.speculate == "mtp" and not config.mtp:
-        raise ValueError("--speculate mtp needs a GLM whose config has num_nextn_predict_layers; try an EAGLE-3 head")
+        raise ValueError(
+            "--speculate mtp needs a GLM whose config has num_nextn_predict_layers; try a draft head's name"
+        )
     if options.speculate in DRAFTERS:
         return replace(config, head=config.mtp if options.speculate == "mtp" else None)
     return replace(config, head=read_head(_head_folder(options), config))
@@ -34,15 +37,28 @@ def with_head(config: Config, options: Options) -> Config:
 
 def open_model(folder: Path, config: Config, options: Options) -> tuple[Checkpoint, Decoder]:
     """With the config's head. The decoder is for one device, and holds only shapes."""
-    if options.random_weights:
-        checkpoint = random_checkpoint(config, read_quantisation(folder), options.storages)
-    else:
-        checkpoint = open_checkpoint(folder, config)
-        if config.head and config.head.taps:
-            fetch_weights(options.speculate, own := _head_folder(options))
-            tensors, config = open_eagle(own, config)
-            checkpoint |= tensors
+    checkpoint = open_tensors(folder, config, options)
+    if config.head and config.head.taps:
+        own = _head_folder(options)
+        if not options.random_weights:
+            fetch_weights(options.speculate, own)
+        checkpoint, config = add_head(checkpoint, own, config, options)
     return checkpoint, decoder_of(checkpoint, config, options)
+
+
+def open_tensors(folder: Path, config: Config, options: Options) -> Checkpoint:
+    if options.random_weights:
+        return random_checkpoint(config, read_quantisation(folder), options.storages)
+    return open_checkpoint(folder, config)
+
+
+def add_head(checkpoint: Checkpoint, folder: Path, config: Config, options: Options) -> tuple[Checkpoint, Config]:
+    """With the tensors of the head that has this folder. They may correct the config."""
+    if options.random_weights:
+        supposed = open_tensors(folder, config, options)
+        return checkpoint | {name: own for name, own in supposed.items() if name.startswith(DRAFT)}, config
+    tensors, config = open_head(folder, config)
+    return checkpoint | tensors, config
 
 
 def open_to_serve(

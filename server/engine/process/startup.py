@@ -118,6 +118,9 @@ def choose_mesh(
     if planner.kernels.name == "hopper":
         needs, head = needs_of(chosen.decoder), whole.config.head
         of_head = needs_of(chosen.decoder, head.config) if head and head.taps else None
+        if of_head and head and head.block:  # its kernel is given a block's rows as one token
+            queries = of_head.heads.queries * head.block.together(options.head_drafts(head) or 1)
+            of_head = dataclasses.replace(of_head, heads=dataclasses.replace(of_head.heads, queries=queries))
         kernels = verified(hopper_kernels, needs, (hosts or Hosts(Options())).exchange, of_head=of_head)
         if kernels.name != "hopper":
             same_mesh = dataclasses.replace(options, mesh=str(chosen.mesh))

@@ -132,12 +132,14 @@ class Programs:
         return commit.advance(tables, own, accepted, offered, drafts), history, self._of_all_ranks(sampled)
 
     @program("pool", reads="tables weights", of_model=True)
-    def extend_head(self, pool: Pool, tables: Tables, weights: Leaves, fed: drafting.Fed) -> tuple[Pool, Drafted]:
+    def extend_head(
+        self, pool: Pool, tables: Tables, weights: Leaves, fed: drafting.Fed
+    ) -> tuple[Pool, Drafted | None]:
         return drafting.extend(self._decoder(weights), self.kernels, pool, tables, fed)
 
     @program("pool tables", reads="weights", of_model=True)
     def draft(
-        self, pool: Pool, tables: Tables, weights: Leaves, drafted: Drafted, rows: jax.Array, sampled: jax.Array
+        self, pool: Pool, tables: Tables, weights: Leaves, drafted: Drafted | None, rows: jax.Array, sampled: jax.Array
     ) -> tuple[Pool, Tables, tuple[jax.Array, jax.Array | None]]:
         """Gives `draw`'s result again, with the head's drafts."""
         own, drafter = self._own(sampled), drafting.Drafter(self._decoder(weights), self.kernels, self.limits)

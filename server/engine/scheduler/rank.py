@@ -106,8 +106,8 @@ class RankScheduler:
                 batch.add_drafts(index, count)
 
     def reserve_for_head(self, batch: BatchBuilder) -> None:
-        """A head's later drafts have rows past the step's own. If no page is free for those, it makes fewer."""
-        page_size, beyond = self.limits.page_size, self.limits.head_drafts - 2
+        """A head's drafts have rows past the step's own. If no page is free for those, it makes fewer or none."""
+        page_size, beyond = self.limits.page_size, self.limits.head_rows - 1
         for sequence, rows in zip(batch.sequences, batch.rows, strict=True):
             if (
                 rows

@@ -60,7 +60,7 @@ def test_a_conversion_keeps_the_layer_and_pools_agree_on_the_model_with_or_witho
         ({"vocab_size": 300}, "vocab_size is 300, but the model's is 259"),
         ({"draft_vocab_size": 300}, "draft_vocab_size is 300"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 29, 57]}, r"layer_ids is \[1, 29, 57\], but the model has 2 layers"),
-        ({"architectures": ["DSparkDraftModel"]}, "only EAGLE-3 heads"),
+        ({"architectures": ["DFlashDraftModel"]}, "only EAGLE-3 and DSpark heads"),
         ({"num_hidden_layers": 5}, "num_hidden_layers = 5"),
     ],
 )
