@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 from ascua.kernels import cpu, reference
+from ascua.kernels.check import delta_error
+from ascua.kernels.delta_rule import DeltaHeads
 from ascua.kernels.latent_attention import LatentHeads
 from ascua.kernels.native import build
 from ascua.kernels.paged_attention import Heads
@@ -21,9 +23,11 @@ from ascua.kernels.pages import PAGE_SIZE
 from ascua.kernels.samples import (
     random_attention,
     random_choice,
+    random_delta_rows,
     random_latent_attention,
     random_selection,
     random_weights,
+    runs_of,
 )
 from ascua.kernels.token_selection import IndexHeads
 from ascua.kernels.weights import FOUR_BITS, Weights
@@ -200,6 +204,17 @@ def selection_case(heads, kv_dtype, sequences):
 def test_selection_agrees_with_the_reference(kernels, case):
     inputs, want = selection_case(*case)
     assert select(kernels, *inputs) == want
+
+
+def test_the_delta_rule_agrees_with_the_reference(kernels):
+    heads, runs, rng = DeltaHeads(2, 20), runs_of([(19, 0, (2, 18), (1, 0))]), np.random.default_rng(0)
+    inputs = *random_delta_rows(rng, runs, 20, heads, jnp.float32), rng.standard_normal((2, 2, 2, 20, 20), np.float32)
+    assert delta_error(*(advance(each, runs, heads, *inputs) for each in (kernels, reference.kernels())), 19) < 1e-5
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def advance(kernels, runs, heads, *inputs):
+    return kernels.delta_rule(runs, len(inputs[0]), heads)(*inputs, LAYER)
 
 
 def test_choices_out_of_range_are_errors():

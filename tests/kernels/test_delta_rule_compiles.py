@@ -1,11 +1,14 @@
 """The delta rule compiles for absent GPUs, at one GPU's share of each real model."""
 
+import functools
 import re
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
+from ascua.bench.check.cases import real_cases
 from ascua.kernels import hopper, offline, portable
 from ascua.kernels.delta_rule import WIDTH, DeltaHeads, Rows, Runs
 from support.compiled import MARKS, check, control_flow, integers, sampled
@@ -46,3 +49,17 @@ def test_hopper_needs_one_launch_for_few_rows_and_three_for_many(model, rows):
 @pytest.mark.parametrize(("model", "rows"), [("Kimi-Linear", 128), ("K3 tp=16", 8192), ("K3 dp", 2048)])
 def test_the_portable_path_keeps_to_one_turns_memory(model, rows):
     assert compiled(portable.kernels(), HEADS[model], rows).temporary_bytes < 2**29
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case", [case for case in real_cases() if case.operation == "delta_rule"], ids=lambda case: case.name
+)
+def test_a_case_of_ascua_check_compiles_and_updates_in_place(case):
+    states, advance = (
+        jax.eval_shape(case.states),
+        functools.partial(case.advance_layers, hopper.kernels(), case.size.calls),
+    )
+    report = offline.compile_for(advance, states, *jax.eval_shape(lambda each: each, case.sample()), donate_argnums=0)
+    check(report)
+    assert states.size - states.size // len(states) >= 2**32 and report.temporary_bytes < 2**29
