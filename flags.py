@@ -75,7 +75,8 @@ class _Repeated(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         before = getattr(namespace, self.dest)
-        setattr(namespace, self.dest, [values] if before is self.default else [*before, values])
+        given = values if self.nargs else [values]
+        setattr(namespace, self.dest, given if before is self.default else [*before, *given])
 
 
 def warn_of_ignored_variables(own: Sequence[str], known: Container[str]) -> None:

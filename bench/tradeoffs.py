@@ -10,9 +10,10 @@ import numpy as np
 
 from ..checkpoints.folder import fetch_weights, find_model, read_config
 from ..kernels.pages import PAGE_SIZE
+from ..server.engine.host_memory import host_memory
 from ..server.engine.hosts import Hosts
 from ..server.engine.options import DEFAULT_MODEL, Options
-from ..server.engine.planner.machine import claim_machine, host_memory
+from ..server.engine.planner.machine import claim_machine
 from ..server.engine.process.opening import open_model
 from ..server.engine.process.startup import choose_mesh
 from .support.processes import ASCUA, Server, complete, decode_rate, random_tokens, running, spread

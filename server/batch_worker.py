@@ -12,7 +12,7 @@ import msgspec
 from .api.chat import CHAT
 from .api.completions import COMPLETIONS
 from .api.encoding import encode_json, in_blocks
-from .api.intake import Served, prepare, work_on
+from .api.intake import prepare, read_request
 from .api.queued import workers
 from .api.queued.store import BatchStore
 from .api.reply import StreamOptions
@@ -83,6 +83,8 @@ class BatchWorker:
             return False
         if service.is_frozen:  # each refusal would use up one of an item's tries
             return False
+        if service.image_bytes > service.most_image_bytes // 2:
+            return False
         ready = 1 if stats.live_busy > SATURATED else max(4, service.loaded.capacity.max_running // 16)
         return len(self._opening) + service.queued_count - stats.queued_running < ready
 
@@ -143,7 +145,7 @@ class BatchWorker:
             if others:
                 await asyncio.wait(others)
             caller = Caller(item.account, prefill=service.standing_offer, is_queued=True)
-            call = await work_on(item.body, prepare, DIALECTS[item.endpoint], Served.by(service), caller, item.model)
+            call = await read_request(service, item.body, prepare, DIALECTS[item.endpoint], caller, item.model)
             stream = await service.open(call.prompts, call.sampling, call.caller, may_wait=True)
             self._opening.discard(item.key)
             while not stream.is_over:

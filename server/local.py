@@ -1,10 +1,11 @@
 """Generation in the caller's own process, without HTTP."""
 
+import asyncio
 import atexit
 import math
 import warnings
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
@@ -17,7 +18,10 @@ from .chat.conversation import Conversation
 from .chat.errors import InvalidRequest
 from .chat.fields import parse_fields
 from .chat.generation import Generation
-from .chat.prompts import Prompter, Source
+from .chat.images.cache import PictureCache
+from .chat.images.fetching import Fetcher
+from .chat.images.layout import Unfetched
+from .chat.prompts import NO_FILES, Files, Prompt, Prompter, Source
 from .chat.sampling import Sampling
 from .engine.hosts import Hosts
 from .engine.messages import Output, Request
@@ -37,8 +41,11 @@ class Engine:
     returns: the process runs the leader's steps, and exits when the leader does.
     """
 
-    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+    def __init__(
+        self, model: str | PathLike[str] = DEFAULT_MODEL, *, allowed_media_domains: Iterable[str] = (), **options: Any
+    ) -> None:
         checked = Options(**options)
+        self._fetcher, self._pictures = Fetcher(allowed_media_domains), PictureCache()
         if checked.role != "both":
             raise ValueError("a prefill or decode pool needs `ascua serve`")
         if checked.host_index:
@@ -68,11 +75,27 @@ class Engine:
         if bias := sampling.get("logit_bias"):
             sampling["logit_bias"] = {str(token): value for token, value in dict(bias).items()}
         settings = parse_fields(sampling, Sampling)
-        prepared = self._prompter.prepare(_read_prompts(prompts, chat), settings, self._core.capacity, Caller())
+        prepared = self._prepare(_read_prompts(prompts, chat), settings)
+        prepared = [self._unpacked(each, settings) if each.pictures else each for each in prepared]
         generation = Generation(prepared, settings, self._prompter, self._core.capacity)
         with generation.compiling() as compiled:  # so that a bad schema raises here. A good one stays in the cache
             generation.constrained(compiled)
         return self._run(generation)
+
+    def _prepare(self, sources: list[Source], settings: Sampling, fetched: Files = NO_FILES) -> list[Prompt]:
+        try:
+            return self._prompter.prepare(sources, settings, self._core.capacity, Caller(), fetched)
+        except Unfetched as error:
+            pictures = error.pictures
+        if len(sources) > 1:  # each has its own limits, as a request has
+            return [prompt for source in sources for prompt in self._prepare([source], settings)]
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, the caller's has an event loop already
+            return self._prepare(sources, settings, thread.submit(asyncio.run, self._fetcher.fetch(pictures)).result())
+
+    def _unpacked(self, prompt: Prompt, settings: Sampling) -> Prompt:
+        scope = Caller().scope(settings.cache_salt)
+        tiles = [self._pictures.tiles(each, scope).result() for each in prompt.pictures]
+        return prompt.with_tiles(tiles, scope, self._core.capacity)
 
     def _run(self, generation: Generation) -> Generator[Completion]:
         inbox: deque[Output] = deque()

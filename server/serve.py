@@ -44,6 +44,7 @@ class ServerOptions:
     max_waiting: int
     queue: str | None
     queue_lease: int
+    allowed_media_domains: Sequence[str] = ()
 
 
 async def serve(model: str, options: Options, server: ServerOptions, worker: Sequence[str] = WORKER) -> None:
@@ -51,7 +52,8 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
     allow_many_sockets()
     keys = Keys(server.api_key)
     secret = b"" if options.role == "both" else read_secret(os.environ)
-    service = Service(list(dict.fromkeys([*server.served_name, model])), server.max_waiting, secret)
+    names = list(dict.fromkeys([*server.served_name, model]))
+    service = Service(names, server.max_waiting, secret, server.allowed_media_domains)
     store, batch_worker = open_queue(service, server.queue, server.queue_lease, pulls=options.role != "prefill")
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
     url = url_of(listener)

@@ -104,7 +104,7 @@ CHAT = (COMMON | _CHOICES | _TEMPLATE) | _fields(
     modalities=(["text"],),
     web_search_options=ALWAYS,
 )
-RUN = CHAT | _fields("prompt raw", lora=IF_ANY, image=IF_ANY)
+RUN = CHAT | _fields("prompt raw image", lora=IF_ANY)
 RESPONSES = COMMON | _fields(
     """input instructions max_output_tokens tools tool_choice parallel_tool_calls reasoning text include
     include_reasoning chat_template_kwargs""",

@@ -7,12 +7,13 @@ import asyncio
 import atexit
 import contextvars
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -20,7 +21,8 @@ from ..chat.caller import Caller
 from ..chat.errors import ContextOverflow, InvalidRequest
 from ..chat.fields import parse_fields
 from ..chat.generation import Generation
-from ..chat.prompts import Prompt, Prompter
+from ..chat.images.layout import Unfetched
+from ..chat.prompts import Files, Prompt, Prompter
 from ..chat.sampling import Sampling
 from ..engine.messages import Capacity
 from ..helpers import Helpers
@@ -44,11 +46,7 @@ class Served:
     names: list[str]
     prompter: Prompter
     capacity: Capacity
-
-    @classmethod
-    def by(cls, service: Service) -> Self:
-        loaded = service.require_ready()
-        return cls(service.names, loaded.prompter, loaded.capacity)
+    fetched: Files
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,24 @@ class Prepared:
     skipped: list[str]
 
 
-async def work_on[T](body: bytes, job: Callable[..., T], *arguments: Any) -> T:
+async def read_request[T](service: Service, body: bytes, job: Callable[..., T], *arguments: Any) -> T:
+    """Gives `job(body, served, *arguments)`. If it meets pictures at URLs, it is run again once they are here."""
+    loaded = service.require_ready()
+    served = functools.partial(Served, service.names, loaded.prompter, loaded.capacity)
+    try:
+        return await work_on(body, job, served({}), *arguments)
+    except Unfetched as error:
+        fetched = await service.fetcher.fetch(error.pictures)
+    return await work_on(body, job, served(fetched), *arguments, more_bytes=sum(map(len, fetched.values())))
+
+
+async def work_on[T](body: bytes, job: Callable[..., T], *arguments: Any, more_bytes: int = 0) -> T:
     """Gives `job(body, *arguments)`."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    if len(body) <= SMALL_BYTES and body.count(b"{") <= SMALL_OBJECTS:
+    loop, context, size = asyncio.get_running_loop(), contextvars.copy_context(), len(body) + more_bytes
+    if size <= SMALL_BYTES and body.count(b"{") <= SMALL_OBJECTS:
         return await loop.run_in_executor(_small, lambda: context.run(job, body, *arguments))
     try:
-        line = _large if len(body) <= HUGE_BYTES else _huge
+        line = _large if size <= HUGE_BYTES else _huge
         return await loop.run_in_executor(line, _helpers.run, DEADLINE_SECONDS, job, body, *arguments)
     except (ChildProcessError, MemoryError) as error:
         raise InvalidRequest(
@@ -76,7 +85,7 @@ async def work_on[T](body: bytes, job: Callable[..., T], *arguments: Any) -> T:
         ) from error
 
 
-def prepare(body: bytes, dialect: Dialect, served: Served, caller: Caller, model: str | None) -> Prepared:
+def prepare(body: bytes, served: Served, dialect: Dialect, caller: Caller, model: str | None) -> Prepared:
     """The path's model and the headers' session go before the body's."""
     fields = dialect.fields.read(body)
     delivery = parse_fields(fields, Delivery)
@@ -87,7 +96,7 @@ def prepare(body: bytes, dialect: Dialect, served: Served, caller: Caller, model
     caller = dataclasses.replace(caller, session=session and hashlib.sha256(session).digest())
     try:
         call = dialect.read(fields)
-        prompts = served.prompter.prepare(call.sources, call.sampling, served.capacity, caller)
+        prompts = served.prompter.prepare(call.sources, call.sampling, served.capacity, caller, served.fetched)
     except ContextOverflow as error:
         error.is_streamed = delivery.stream
         raise

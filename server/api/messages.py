@@ -7,6 +7,8 @@ import msgspec
 from ..chat.conversation import Json
 from ..chat.errors import InvalidRequest
 from ..chat.fields import parse_fields
+from ..chat.images.picture import Picture
+from ..chat.turns import NOT_SERVED, content_of
 from . import field_table
 from .chat import translated
 from .dialect import Call, Dialect
@@ -101,7 +103,7 @@ def _function(tool: Json, can_load: bool) -> Json:
 
 def _chat_messages(message: _Message, param: str) -> list[Json]:
     """Results of tools become messages of their own, ahead of the rest of their turn."""
-    results, texts, thoughts, calls = [], [], [], []
+    results, own, thoughts, calls = [], [], [], []
     for index, block in enumerate(_blocks(message.content)):
         match block:
             case {"type": "thinking", "thinking": str(thought)}:
@@ -109,18 +111,22 @@ def _chat_messages(message: _Message, param: str) -> list[Json]:
             case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
                 calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
             case {"type": "tool_result", "tool_use_id": str(id)}:
-                parts = [_result(each, f"{param}[{index}].content") for each in _blocks(block.get("content") or "")]
+                blocks = enumerate(_blocks(block.get("content") or ""))
+                parts = [_result(each, f"{param}[{index}].content[{at}]") for at, each in blocks]
                 if block.get("is_error"):
                     first = parts.pop(0)["text"] if parts[0]["type"] == "text" else ""
                     parts.insert(0, {"type": "text", "text": f"Error: {first}"})
                 results.append({"role": "tool", "tool_call_id": id, "content": parts})
             case {"type": str(kind)} if kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result")):
                 pass  # Anthropic's own, which only it can read
+            case {"type": "image"}:
+                own.append(_picture(block, f"{param}[{index}]"))
             case _:
-                texts.append(_text(block, f"{param}[{index}]"))
-    if message.role == "system":
-        texts = [text.partition("\n")[2] if text.startswith(ATTRIBUTION) else text for text in texts]
-    turn = {"content": "\n".join(filter(None, texts)), "reasoning_content": "".join(thoughts), "tool_calls": calls}
+                text = _text(block, f"{param}[{index}]")
+                own.append(
+                    text.partition("\n")[2] if message.role == "system" and text.startswith(ATTRIBUTION) else text
+                )
+    turn = {"content": content_of([*filter(None, own)]), "reasoning_content": "".join(thoughts), "tool_calls": calls}
     is_needed = any(turn.values()) or not (results or message.role == "system")
     return results + [{"role": message.role} | turn] * is_needed
 
@@ -130,18 +136,23 @@ def _blocks(content: Any) -> list[Any]:
 
 
 def _result(block: Any, param: str) -> Json:
-    """What is not text is passed on by its kind alone."""
+    """What is neither text nor an image is passed on by its kind alone."""
     match block:
         case {"type": "tool_reference", "tool_name": name}:
             return {"type": "tool_reference", "name": name}
         case {"type": "image"}:
-            return {"type": "image"}
+            return {"type": "image", "image": _picture(block, param)}
     try:
         return {"type": "text", "text": _text(block, param)}
     except InvalidRequest:
         if isinstance(block, dict) and block.get("type") in ("document", "browser_state"):
             return {"type": "file"}
         raise
+
+
+def _picture(block: Json, param: str) -> Picture:
+    source = block.get("source")
+    return Picture(source.get("data", source.get("url")) if isinstance(source, dict) else None, param)
 
 
 def _text(block: Any, param: str) -> str:
@@ -159,7 +170,7 @@ def _text(block: Any, param: str) -> str:
                 [*(each for each in about if isinstance(each, str)), *(_text(each, param) for each in _blocks(content))]
             )
         case _:
-            message = f"{param} must be text, thinking, a tool's use or its result: only text is served."
+            message = f"{param} must be text, an image, thinking, a tool's use or its result. {NOT_SERVED}"
             raise InvalidRequest(message, param)
 
 

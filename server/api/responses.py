@@ -9,6 +9,8 @@ import msgspec
 from ..chat.conversation import MAX_NAME, Json
 from ..chat.errors import InvalidRequest
 from ..chat.fields import parse_fields
+from ..chat.images.picture import Picture
+from ..chat.turns import NOT_SERVED, Part, content_of, typed
 from . import custom_tools, field_table
 from .chat import translated
 from .dialect import Call, Dialect
@@ -16,7 +18,7 @@ from .responses_reply import Asked, ResponseReply
 
 MAX_OFFERS = 16_384  # a tool may be found again and again
 SEARCH = "tool_search"  # it has no name but its type
-MEDIA = {"input_image": "image", "input_audio": "audio", "input_video": "video", "input_file": "file"}
+MEDIA = {"input_audio": "audio", "input_video": "video", "input_file": "file"}
 # Items about what only OpenAI can run or read, and about its own bookkeeping.
 HOSTED = {"web_search_call", "file_search_call", "image_generation_call", "code_interpreter_call", "mcp_list_tools"}
 HOSTED |= {"mcp_call", "mcp_approval_request", "mcp_approval_response"}
@@ -128,7 +130,10 @@ def _choice(choice: Any) -> Any:
 def _chat_message(item: Json, param: str) -> Json | None:
     match {"type": "message"} | item:
         case {"type": "message", "role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
-            return {"role": role, "content": _text(content, f"{param}.content")}
+            if not isinstance(content, list):
+                return {"role": role, "content": _text(content, f"{param}.content")}
+            parts = [_part(part, f"{param}.content[{index}]") for index, part in enumerate(content)]
+            return {"role": role, "content": content_of(parts)}
         case {"type": "reasoning"}:
             return {
                 "role": "assistant",
@@ -173,12 +178,21 @@ def _append(messages: list[Json], new: Json) -> None:
 
 
 def _result(part: Any, param: str) -> Json:
-    """What is not text is passed on by its kind alone."""
+    """What is neither text nor an image is passed on by its kind alone."""
     match part:
         case {"type": str(kind)} if kind in MEDIA:
             return {"type": MEDIA[kind]}
         case _:
-            return {"type": "text", "text": _text(part, param)}
+            return typed(_part(part, param))
+
+
+def _part(part: Any, param: str) -> Part:
+    match part:
+        case {"type": "input_image"}:
+            url = part.get("image_url")
+            return Picture(url.get("url") if isinstance(url, dict) else url, param)
+        case _:
+            return _text(part, param)
 
 
 def _text(content: Any, param: str) -> str:
@@ -188,7 +202,7 @@ def _text(content: Any, param: str) -> str:
         case list(parts):
             return "\n".join(_text(part, f"{param}[{index}]") for index, part in enumerate(parts))
         case _:
-            raise InvalidRequest(f"{param} must be text: only text is served.", param)
+            raise InvalidRequest(f"{param} must be text or an image. {NOT_SERVED}", param)
 
 
 RESPONSES = Dialect(field_table.RESPONSES, read_response)

@@ -34,7 +34,7 @@ def tokenize(body: bytes, served: Served) -> bytes:
     if fields.get("messages") is None:
         tokens = tokenizer.encode(parse_fields(fields, _Text).prompt, add_special_tokens=options.add_special_tokens)
     else:
-        tokens = served.prompter.tokenize(read_conversation(fields))
+        tokens = _tokens_of(read_conversation(fields), served)
     reply = {"tokens": tokens, "count": len(tokens), "max_model_len": served.capacity.max_context}
     if options.return_token_strs:
         texts = {token: tokenizer.spelling(token).decode(errors="backslashreplace") for token in set(tokens)}
@@ -53,7 +53,12 @@ def detokenize(body: bytes, served: Served) -> bytes:
 def count_tokens(body: bytes, served: Served) -> bytes:
     (conversation,) = read_messages(_read(body, MESSAGES, served)).sources
     assert isinstance(conversation, Conversation)
-    return msgspec.json.encode({"input_tokens": len(served.prompter.tokenize(conversation))})
+    return msgspec.json.encode({"input_tokens": len(_tokens_of(conversation, served))})
+
+
+def _tokens_of(conversation: Conversation, served: Served) -> list[int]:
+    """Whether or not they would fit."""
+    return served.prompter.tokenize(conversation, layout=served.prompter.layout(served.capacity, served.fetched))
 
 
 def _read(body: bytes, table: Fields, served: Served) -> Json:

@@ -1,13 +1,15 @@
 """Workers AI's /ai/run: a chat completion in Cloudflare's envelope."""
 
 import functools
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from ..chat.completion import Completion
-from ..chat.conversation import Json, arguments_object
+from ..chat.conversation import ContentPart, Conversation, Json, arguments_object
+from ..chat.errors import InvalidRequest
 from ..chat.fields import parse_fields
+from ..chat.images.picture import Picture
 from . import field_table
 from .chat import read_chat, read_chat_settings
 from .chat_reply import ChatReply
@@ -49,13 +51,39 @@ def read_workers_chat(fields: Json, reply: type[ChatReply] = ChatReply) -> Call:
 
 
 def read_run(fields: Json, reply: type[ChatReply] = RunReply) -> Call:
+    picture = _picture(fields.get("image"))
     if fields.get("messages") is None and fields.get("prompt") is not None:
         own = parse_fields(fields, _PromptFields)
         if own.raw:
+            if picture:
+                raise picture.refusal("needs the chat template, so raw must be false")
             sampling, extras = read_chat_settings(fields)
             return Call([own.prompt], sampling, functools.partial(reply, extras, set(), ""))
         fields = fields | {"messages": [{"role": "user", "content": own.prompt}]}
-    return read_workers_chat(fields, reply)
+    call = read_workers_chat(fields, reply)
+    if picture:
+        (conversation,) = call.sources
+        assert isinstance(conversation, Conversation)
+        _attach(picture, conversation)
+    return call
+
+
+def _picture(image: Any) -> Picture | None:
+    """Cloudflare's clients send a file as a list of its bytes."""
+    if image in (None, *field_table.IF_ANY):
+        return None
+    try:
+        return Picture(bytes(map(int, image)) if isinstance(image, list) else image, "image")
+    except (TypeError, ValueError):
+        raise InvalidRequest("image must be a list of numbers from 0 to 255, or base64.", "image") from None
+
+
+def _attach(picture: Picture, conversation: Conversation) -> None:
+    """Ahead of the first question, where it stays as the conversation grows."""
+    if not (message := next((each for each in conversation.messages if each.role == "user"), None)):
+        raise picture.refusal("needs a user's message")
+    parts = [ContentPart("text", message.content)] if isinstance(message.content, str) else message.content or []
+    message.content = [ContentPart("image", image=picture), *parts]
 
 
 WORKERS_CHAT = Dialect(field_table.CHAT, read_workers_chat)

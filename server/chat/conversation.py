@@ -18,6 +18,8 @@ class ContentPart(msgspec.Struct):
     text: str | None = None
     refusal: str | None = None
     name: str | None = None  # of a tool_reference
+    image_url: Any = None
+    image: Any = None  # from another dialect, a Picture
 
 
 class Function(msgspec.Struct):

@@ -52,6 +52,7 @@ class Generation:
         caller = caller or Caller()
         self.sampling, self.tokenizer, self.prompts = sampling, prompter.tokenizer, [each.tokens for each in prompts]
         self.prompt_tokens = sum(map(len, self.prompts))
+        self.image_bytes = sum(len(image.pixels) for prompt in prompts for image in prompt.images)
         self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.unenforced = {name for prompt in prompts for name in prompt.unenforced}  # strict tools that run free
         self.requests: list[Request] = []
@@ -60,7 +61,9 @@ class Generation:
         self._vocab = capacity.vocab
         self._cache, stops = prompter.grammars(capacity.vocab), sampling.stop_strings
         for prompt in prompts:
+            assert not prompt.pictures
             own = {"digests": prompt.digests, "logit_bias": sampling.logit_bias | dict.fromkeys(prompt.banned, BAN)}
+            own |= {"images": prompt.images}
             ids = self._grammars.setdefault(prompt.grammar, []) if prompt.grammar else []
             for choice in range(sampling.n):
                 request = sampling.request(next(_ids), prompt.tokens, choice, prompter.end_tokens, capacity, caller)

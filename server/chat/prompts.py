@@ -1,14 +1,17 @@
 """Text, token ids or a conversation in; checked token ids out, and what reads and constrains the reply."""
 
+import dataclasses
 import functools
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Self
 
 from ...checkpoints.folder import config_path, read_config, read_json
 from ..engine.kv_cache.prefix import joined_digests
-from ..engine.messages import MAX_STOP_TOKENS, Capacity
+from ..engine.messages import MAX_STOP_TOKENS, Capacity, Image
 from .answers import answer_of
 from .caller import Caller
 from .constraints import Constraints
@@ -19,6 +22,9 @@ from .formats.jinja import TemplateFormat
 from .formats.xtml import XTML_TOKENS, XtmlFormat
 from .grammar import Grammar
 from .grammar_cache import GrammarCache
+from .images.config import read_processor
+from .images.layout import Layout
+from .images.tiles import Placed
 from .parameters import Parameters, Signature
 from .parser import Parser, Start
 from .sampling import Sampling, check_tokens
@@ -31,6 +37,8 @@ MAX_CHARACTERS = 2**26  # of a prompt as its template renders it
 MAX_ARGUMENTS = 50_000  # of all the tools together
 
 Source = str | list[int] | Conversation
+Files = Mapping[str, bytes]  # of pictures, by URL
+NO_FILES: Files = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,22 @@ class Prompt:
     tools: dict[str, Signature]  # empty if no call is read
     banned: list[int]
     has_one_call: bool  # at most
+    pictures: list[Placed]  # yet to be unpacked. Until they are, it has no digests
+    images: tuple[Image, ...] = ()
+
+    def with_tiles(self, tiles: list[list[Image]], scope: bytes, capacity: Capacity) -> Self:
+        """Takes what each of its pictures became."""
+        images = tuple(
+            dataclasses.replace(tile, start=placed.span.start + tile.start)
+            for placed, own in zip(self.pictures, tiles, strict=True)
+            for tile in own
+        )
+        digests = joined_digests(scope, self.tokens, capacity.page_size, capacity.lookahead, images)
+        return dataclasses.replace(self, digests=digests, pictures=[], images=images)
 
 
 class Prompter:
-    """All that a model's folder says about its text."""
+    """All that a model's folder says about its prompts."""
 
     def __init__(self, folder: Path, *, may_lack_tokenizer: bool = False) -> None:
         self._origin = folder.absolute(), may_lack_tokenizer
@@ -69,6 +89,11 @@ class Prompter:
         if len(self.end_tokens) > MAX_STOP_TOKENS // 2:
             raise ValueError(f"{folder} has more than {MAX_STOP_TOKENS // 2} values of eos_token_id")
 
+        try:
+            self._sight = read_processor(folder, config, self.tokenizer)
+        except ValueError as error:  # it can still serve text
+            self._sight = str(error).replace(f"{folder}/", "")
+
         self._markers = self._format.markers
         self._tokenizer_folder, self._grammars = "" if is_bare else str(folder.absolute()), dict[int, GrammarCache]()
 
@@ -84,15 +109,18 @@ class Prompter:
             self._grammars.setdefault(vocab, cache)
         return self._grammars[vocab]
 
-    def prepare(self, sources: list[Source], sampling: Sampling, capacity: Capacity, caller: Caller) -> list[Prompt]:
-        """Checks and tokenises everything, but for grammars, which are yet to be compiled. Slow for long prompts."""
+    def prepare(
+        self, sources: list[Source], sampling: Sampling, capacity: Capacity, caller: Caller, fetched: Files = NO_FILES
+    ) -> list[Prompt]:
+        """Checks and tokenises everything, but compiles no grammar and unpacks no picture. Slow for long prompts."""
         sampling.check(capacity)
         can_end, answer = any(token < capacity.vocab for token in self.end_tokens), answer_of(sampling)
         constraints, bare = self._format.constraints(can_end), Constraints(None, {}, can_end)
         of_bare = functools.cache(lambda: bare.grammar(None, "closed", "", answer, sampling))  # they share one
-        prompts = []
+        prompts, scope = [], caller.scope(sampling.cache_salt)
         for source in sources:
-            tokens, chat = array("i", self.encode(source, capacity, sampling)), None
+            layout = self.layout(capacity, fetched)
+            tokens, chat = array("i", self.encode(source, capacity, sampling, layout)), None
             start, begun, tools, banned = None, "", {}, []
             if isinstance(source, Conversation):
                 chat, (start, begun) = source, self._format.start(source, tokens[-1])
@@ -102,17 +130,30 @@ class Prompter:
                     banned = self._format.call_tokens
             grammar, unenforced = constraints.grammar(chat, start, begun, answer, sampling) if start else of_bare()
             start = "continued" if chat and not chat.separate_reasoning else start
-            digests = joined_digests(caller.scope(sampling.cache_salt), tokens, capacity.page_size, capacity.lookahead)
             has_one_call = chat is not None and not chat.parallel_tool_calls
-            prompts.append(Prompt(tokens, digests, start, grammar, unenforced, tools, banned, has_one_call))
+            prompt = Prompt(tokens, b"", start, grammar, unenforced, tools, banned, has_one_call, layout.placed)
+            prompts.append(prompt if prompt.pictures else prompt.with_tiles([], scope, capacity))
         return prompts
 
-    def encode(self, source: Source, capacity: Capacity, sampling: Sampling = Sampling()) -> list[int]:  # noqa: B008
+    def layout(self, capacity: Capacity, fetched: Files = NO_FILES) -> Layout:
+        """For one prompt's pictures."""
+        sight = self._sight if capacity.max_patches else capacity.image_limit
+        if not isinstance(sight, str):
+            sight = dataclasses.replace(sight, max_patches=capacity.max_patches)
+        return Layout(self.tokenizer, sight, fetched)
+
+    def encode(
+        self,
+        source: Source,
+        capacity: Capacity,
+        sampling: Sampling = Sampling(),  # noqa: B008
+        layout: Layout | None = None,
+    ) -> list[int]:
         param, keep = "messages" if isinstance(source, Conversation) else "prompt", sampling.truncate_prompt_tokens
         limit = capacity if keep is None else None
         if isinstance(source, Conversation):
             source.response_format = source.response_format or sampling.response_format  # as ascua.Engine gives it
-            tokens = self.tokenize(source, limit)
+            tokens = self.tokenize(source, limit, layout)
         elif isinstance(source, str):
             self._check_text(limit, param, len(source))
             tokens = self.tokenizer.encode(source, add_special_tokens=sampling.add_special_tokens)
@@ -120,7 +161,9 @@ class Prompter:
             tokens = source
         if keep is not None:
             keep = min(capacity.max_context - 1 if keep < 0 else keep, len(tokens))
-            tokens = tokens[:keep] if sampling.truncation_side == "right" else tokens[len(tokens) - keep :]
+            kept = range(keep) if sampling.truncation_side == "right" else range(len(tokens) - keep, len(tokens))
+            kept = layout.cut(kept) if layout else kept
+            tokens = tokens[kept.start : kept.stop]
         if not tokens:
             raise InvalidRequest(f"{param} must not be empty.", param)
         if len(tokens) >= capacity.max_context:
@@ -135,13 +178,17 @@ class Prompter:
             return Parser(text, {}, None, "continued", strips=False)
         return self._format.parser(text, prompt.start, prompt.tools)
 
-    def tokenize(self, conversation: Conversation, capacity: Capacity | None = None) -> list[int]:
-        """With a capacity, what clearly cannot fit is refused early."""
+    def tokenize(
+        self, conversation: Conversation, capacity: Capacity | None = None, layout: Layout | None = None
+    ) -> list[int]:
+        """With a capacity, what clearly cannot fit is refused early. Without a layout, so are pictures."""
         if conversation.is_continued and (conversation.add_generation_prompt or conversation.messages[-1].tool_calls):
             message = "A message cannot be continued if it has tool calls, or with add_generation_prompt."
             raise InvalidRequest(message, "continue_final_message")
-        tokens = self._format.encode(conversation, functools.partial(self._check_text, capacity, "messages"))
-        return self.tokenizer.encode("", add_special_tokens=conversation.add_special_tokens) + tokens
+        layout = layout or Layout(self.tokenizer, "this command reads no images", NO_FILES)
+        check = functools.partial(self._check_text, capacity, "messages")
+        tokens = self._format.encode(conversation, check, layout)
+        return layout.expand(self.tokenizer.encode("", add_special_tokens=conversation.add_special_tokens) + tokens)
 
     def _check_text(self, capacity: Capacity | None, param: str, characters: int, pieces: int = 0) -> None:
         """Refuses, without tokenising it, a text that cannot fit. Each of its `pieces` has a token at least."""

@@ -1,27 +1,60 @@
 """A conversation's messages and tools as templates want them."""
 
+import itertools
+from typing import Any
+
 from .conversation import ContentPart, Json, Message
 from .errors import InvalidRequest
+from .images.picture import Picture
 
 # What a tool may return that a model without sight or hearing cannot take. The client cannot take it back.
 MEDIA = {"image_url": "image", "video_url": "video", "audio_url": "audio", "input_audio": "audio", "file": "file"}
 MEDIA |= {kind: kind for kind in ("image", "video", "audio")}
 NOTE = "[The tool returned {} content, which this model cannot read. Try another way.]"
+NOT_SERVED = "Video, audio and files are not served."
+
+Part = str | Picture
 
 
-def turns_of(messages: list[Message], *, has_thinking: bool, loads_tools: bool) -> list[Json]:
+def turns_of(messages: list[Message], blindness: str, *, has_thinking: bool, loads_tools: bool) -> list[Json]:
     """A template that `loads_tools` prints them where a result refers to them."""
     turns = []
     for index, message in enumerate(messages):
         if message.added_tools and not message.content:
             continue  # a template declares all tools at its start
         names = references_of(message) if loads_tools else []
-        turn = turn_of(message, "\n".join(texts_of(message, index, skips_references=bool(names))), has_thinking)
+        content = content_of(parts_of(message, index, blindness, skips_references=bool(names)))
+        turn = turn_of(message, content, has_thinking)
         if names:
             turns.append(turn | {"content": [{"type": "tool_reference", "name": name} for name in names]})
         if turn["content"] or not names:
             turns.append(turn)
     return turns
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """Texts that follow each other become one, a line apart."""
+    runs = (list(run) for _, run in itertools.groupby(filter(None, parts), lambda part: isinstance(part, str)))
+    return [part for run in runs for part in ([text_of(run)] if isinstance(run[0], str) else run)]
+
+
+def text_of(parts: list[Part]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def typed(part: Part) -> Json:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+
+
+def content_of(parts: list[Part]) -> str | list[Json]:
+    """Of a chat's message, or a template's."""
+    return [*map(typed, _joined(parts))] if any(isinstance(part, Picture) for part in parts) else text_of(parts)
+
+
+def _picture(part: ContentPart, param: str) -> Picture:
+    source = part.image if part.image_url is None else part.image_url
+    source = source.get("url") if isinstance(source, dict) else source
+    return source if isinstance(source, Picture) else Picture(source, param)
 
 
 def references_of(message: Message) -> list[str | None]:
@@ -48,8 +81,10 @@ def _undeferred(function: Json) -> Json:
     return {key: value for key, value in function.items() if key != "defer_loading"}
 
 
-def texts_of(message: Message, index: int, *, skips_references: bool = False) -> list[str]:
-    def text(part: ContentPart, number: int) -> str | None:
+def parts_of(message: Message, index: int, blindness: str, *, skips_references: bool = False) -> list[Part]:
+    """`blindness` says why no image can be read, if none can."""
+
+    def read(part: ContentPart, param: str) -> Part | None:
         match part.type:
             case "text" | "input_text" | "output_text" if part.text is not None:
                 return part.text
@@ -57,19 +92,27 @@ def texts_of(message: Message, index: int, *, skips_references: bool = False) ->
                 return part.refusal
             case "tool_reference":
                 return None if skips_references else part.name
+            case "image" | "image_url" if not blindness or message.role != "tool":
+                picture = _picture(part, param)
+                if blindness:
+                    reason = f"must be text, and not an image: {blindness}, so only text is served"
+                    raise InvalidRequest(f"{picture.param} {reason}.", picture.param)
+                if message.role == "assistant":
+                    raise picture.refusal("is in an assistant's message, which can only have text")
+                return picture
             case kind if kind in MEDIA and message.role == "tool":
                 return NOTE.format(MEDIA[kind])
             case _:
-                param = f"messages[{index}].content[{number}]"
-                raise InvalidRequest(f'{param} must be {{"type": "text", "text": ...}}: only text is served.', param)
+                raise InvalidRequest(f"{param} must be text or an image. {NOT_SERVED}", param)
 
     content = message.content or message.refusal or ""
     if isinstance(content, str):
         return [content]
-    return [*filter(None, (text(part, number) for number, part in enumerate(content)))]
+    return [*filter(None, (read(part, f"messages[{index}].content[{at}]") for at, part in enumerate(content)))]
 
 
-def turn_of(message: Message, content: str, has_thinking: bool) -> Json:
+def turn_of(message: Message, content: Any, has_thinking: bool) -> Json:
+    """An assistant's content is a text."""
     reasoning = message.reasoning_content or message.reasoning
     is_inline = message.role == "assistant" and content.lstrip().startswith("<think>") and "</think>" in content
     if has_thinking and is_inline and not reasoning:  # as a server without a parser gave it

@@ -18,13 +18,13 @@ from ..api.chat import CHAT
 from ..api.completions import COMPLETIONS
 from ..api.dialect import Dialect
 from ..api.field_table import pick
-from ..api.intake import Served, prepare, work_on
+from ..api.intake import Prepared, Served, prepare, read_request, work_on
 from ..api.messages import MESSAGES
 from ..api.queued import openai as queued_openai
 from ..api.queued import workers as queued_workers
 from ..api.queued.store import BatchStore
 from ..api.responses import RESPONSES
-from ..api.workers import RUN, WORKERS_CHAT
+from ..api.workers import WORKERS_CHAT
 from ..chat.caller import Caller
 from ..chat.conversation import Json
 from ..chat.errors import ContextOverflow, GenerationError, InvalidRequest
@@ -70,22 +70,32 @@ def create_app(service: Service, keys: Keys, store: BatchStore) -> ASGIApp:
 
 
 async def _run(store: BatchStore, request: Request) -> Response | Responder:
-    fields = await work_on(request.scope["body"], pick, queued_workers.FIELDS)
-    if queued_workers.is_for_queue(request, fields):
-        return await queued_workers.answer(store, request, fields)
-    return await _answer(store.service, RUN, request)
+    """The queue takes requests even while the engine does not."""
+    service, scope, unready = store.service, request.scope, store.service.why_unready
+    if (is_flagged := queued_workers.is_flagged_in_query(request)) or unready:
+        read = await work_on(scope.pop("body"), pick, queued_workers.FIELDS)
+        if not (is_flagged or queued_workers.is_for_queue(read)):
+            raise ApiError(503, unready)
+    else:
+        job, model = queued_workers.prepare_unless_queued, request.path_params["model"]
+        read = await read_request(service, scope.pop("body"), job, _caller(service, request), model)
+    if isinstance(read, Prepared):
+        return await _respond(service, read, request)
+    return await queued_workers.answer(store, request, read)
 
 
 async def _answer(service: Service, dialect: Dialect, request: Request) -> Response | Responder:
-    caller = Caller(request.scope["account"], session_key(request.headers, {}), _offered(service, request))
-    model = request.path_params.get("model")
     try:
-        call = await work_on(request.scope.pop("body"), prepare, dialect, Served.by(service), caller, model)
+        call = await read_request(service, request.scope.pop("body"), prepare, dialect, _caller(service, request), None)
     except ContextOverflow as error:
         if dialect is not RESPONSES or not error.is_streamed:
             raise
         # Codex compacts its history only if it finds this in the stream.
         return Response(as_api_error(error).event(request.scope["path"]), media_type="text/event-stream")
+    return await _respond(service, call, request)
+
+
+async def _respond(service: Service, call: Prepared, request: Request) -> Responder:
     delivery, ticket, journal = call.delivery, request.scope["ticket"], request.scope.pop("journal")
     if journal and not delivery.stream:
         raise InvalidRequest("Only a stream can be continued.", "stream")
@@ -100,7 +110,11 @@ async def _answer(service: Service, dialect: Dialect, request: Request) -> Respo
 
 
 async def _convert(service: Service, convert: Callable[[bytes, Served], bytes], request: Request) -> Response:
-    return large_response(await work_on(request.scope.pop("body"), convert, Served.by(service)))
+    return large_response(await read_request(service, request.scope.pop("body"), convert))
+
+
+def _caller(service: Service, request: Request) -> Caller:
+    return Caller(request.scope["account"], session_key(request.headers, {}), _offered(service, request))
 
 
 def _offered(service: Service, request: Request) -> str:

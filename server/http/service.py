@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
@@ -11,8 +12,11 @@ from ..chat.caller import Caller
 from ..chat.completion import Completion, Progress, join
 from ..chat.errors import GenerationError, InvalidRequest
 from ..chat.generation import Generation
+from ..chat.images.cache import PictureCache
+from ..chat.images.fetching import Fetcher
 from ..chat.prompts import Prompt, Prompter
 from ..chat.sampling import Sampling
+from ..engine.host_memory import host_memory
 from ..engine.messages import Capacity, EngineDied, Output, Request
 from ..engine.process.wire import Placed, Report
 from .errors import ApiError
@@ -92,7 +96,9 @@ class Stream:
 
 
 class Service:
-    def __init__(self, names: list[str], max_waiting: int, secret: bytes = b"") -> None:
+    def __init__(
+        self, names: list[str], max_waiting: int, secret: bytes = b"", media_hosts: Iterable[str] = ()
+    ) -> None:
         """A prefill or decode pool has the cluster's secret."""
         self.names, self.max_waiting, self.secret = names, max_waiting, secret
         self.metrics = Metrics(names[0])
@@ -102,20 +108,33 @@ class Service:
         self.standing_offer = ""  # the prefill pool that a router's last probe named, for queued work
         self.queued_count = 0  # of those below, the ones from the durable queue
         self._open: dict[int, tuple[Stream, Timing]] = {}  # by request id
+        self.fetcher, self.pictures = Fetcher(media_hosts), PictureCache()
+        self.most_image_bytes = host_memory() // 8  # the engine's process holds them too
+        self._unpacking_bytes = 0
+
+    @property
+    def image_bytes(self) -> int:
+        """Of the calls that are under way. A small file can hold a great many pixels."""
+        streams = {stream for stream, _ in self._open.values()}
+        return self._unpacking_bytes + sum(stream.generation.image_bytes for stream in streams)
 
     @property
     def is_idle(self) -> bool:
         return not self._open and not self.metrics.stats.open_exports
 
-    def require_ready(self) -> Loaded:
+    @property
+    def why_unready(self) -> str:
         if self.failure:
-            raise ApiError(503, f"The server is stopping: {self.failure}.")
+            return f"The server is stopping: {self.failure}."
         if self.is_draining:
-            raise ApiError(503, "The server is shutting down.")
+            return "The server is shutting down."
         if not self.loaded:
-            raise ApiError(503, "The model is still loading.")
-        if self.is_frozen:
-            raise ApiError(503, "The engine is not responding.")
+            return "The model is still loading."
+        return "The engine is not responding." if self.is_frozen else ""
+
+    def require_ready(self) -> Loaded:
+        if self.why_unready or not self.loaded:
+            raise ApiError(503, self.why_unready)
         return self.loaded
 
     async def open(
@@ -130,6 +149,7 @@ class Service:
         """Starts generating, or goes on from the choices' `progress`. The caller must close the stream."""
         count = len(prompts) * sampling.n
         loaded = self._admit(count, caller, may_wait)
+        prompts = [await self._unpacked(each, sampling, loaded, caller) if each.pictures else each for each in prompts]
         generation = await asyncio.to_thread(Generation, prompts, sampling, loaded.prompter, loaded.capacity, caller)
         stream = Stream(generation, await asyncio.to_thread(generation.replay, progress) if progress else [])
         if not (requests := generation.open_requests):  # it lacks only its last events
@@ -205,6 +225,18 @@ class Service:
         if not caller.is_queued and (held > most or (is_busy and not may_wait)):
             raise ApiError(429, "The server has no room for another request. Try again shortly.", code="overloaded")
         return loaded
+
+    async def _unpacked(self, prompt: Prompt, sampling: Sampling, loaded: Loaded, caller: Caller) -> Prompt:
+        """A picture at a time, so that a call with many takes turns with the others."""
+        size, scope = 3 * sum(each.pixels for each in prompt.pictures), caller.scope(sampling.cache_salt)
+        if not caller.is_queued and (held := self.image_bytes) and held + size > self.most_image_bytes:
+            raise ApiError(429, "The server has no room for more images. Try again shortly.", code="overloaded")
+        self._unpacking_bytes += size
+        try:
+            tiles = [await asyncio.wrap_future(self.pictures.tiles(each, scope)) for each in prompt.pictures]
+            return await asyncio.to_thread(prompt.with_tiles, tiles, scope, loaded.capacity)
+        finally:
+            self._unpacking_bytes -= size
 
     def _submit(self, loaded: Loaded, stream: Stream, requests: list[Request]) -> None:
         loaded.engine.submit(requests)

@@ -18,6 +18,8 @@ def _first_few(item: type) -> Any:
 
 class _Part(msgspec.Struct):
     text: str | None = None
+    image_url: msgspec.Raw = msgspec.Raw()
+    source: msgspec.Raw = msgspec.Raw()  # of Anthropic's image
 
 
 _Parts = _first_few(_Part)
@@ -40,6 +42,7 @@ class _Body(msgspec.Struct):
     messages: _Messages | None = None  # pyright: ignore[reportInvalidTypeForm]
     input: str | _Messages | None = None  # pyright: ignore[reportInvalidTypeForm]
     prompt: msgspec.Raw = msgspec.Raw()
+    image: msgspec.Raw = msgspec.Raw()
 
 
 def read_affinity(body: bytes) -> Affinity | None:
@@ -50,8 +53,8 @@ def read_affinity(body: bytes) -> Affinity | None:
     if key := session_key({}, {"prompt_cache_key": fields.prompt_cache_key}):
         return Affinity.of(key, SESSION_SLACK)
     turn = _first_turn(fields.messages or fields.input)
-    start = "".join(map(_text, [fields.system, fields.instructions, *turn])).encode()
-    start = start or bytes(memoryview(fields.prompt)[:PROMPT_BYTES])
+    start = b"".join(map(_content, [fields.system, fields.instructions, *turn]))
+    start = (start or bytes(memoryview(fields.prompt)[:PROMPT_BYTES])) + _given(fields.image)
     return Affinity.of(start, PROMPT_SLACK) if start else None
 
 
@@ -68,8 +71,13 @@ def _first_turn(messages: Any) -> list[Any]:
     return contents
 
 
-def _text(content: Any) -> str:
-    """Text alone, as clients move their cache markers from one turn to the next."""
+def _content(content: Any) -> bytes:
+    """Text and images alone, as clients move their cache markers from one turn to the next."""
     if isinstance(content, msgspec.Struct):
-        return "".join(part.text or "" for part in astuple(content) if part)
-    return content or ""
+        parts = filter(None, astuple(content))
+        return b"".join(_content(part.text) + _given(part.image_url) + _given(part.source) for part in parts)
+    return (content or "").encode()
+
+
+def _given(value: msgspec.Raw) -> bytes:
+    return b"" if value == msgspec.Raw(b"null") else bytes(value)

@@ -67,16 +67,20 @@ def scripted_server(
     script=(),
     pause=0.001,
     engine=None,
+    max_patches=0,
+    media_hosts=(),
 ):
     """A client of the server, with its `engine`, `service` and `loop`."""
-    engine, service, closed = engine or ScriptedEngine(), Service(list(names), max_waiting), threading.Event()
+    engine, closed = engine or ScriptedEngine(), threading.Event()
+    service = Service(list(names), max_waiting, media_hosts=media_hosts)
     engine.script, engine.pause = script, pause
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     async def deliver():
+        capacity = Capacity(vocab, context, 2, 16, 64, max_patches=max_patches)
         with contextlib.suppress(EngineDied):
-            await service.serve(Loaded(engine, Prompter(folder), Capacity(vocab, context, 2, 16, 64)))
+            await service.serve(Loaded(engine, Prompter(folder), capacity))
 
     async def run():
         delivering, config = asyncio.create_task(deliver()), http_config(listener)

@@ -10,13 +10,16 @@ from sqlalchemy import Row
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from ...chat.caller import Caller
 from ...chat.conversation import Json
 from ...chat.errors import InvalidRequest
 from ...http.errors import ApiError, json_response, resolve_name
 from ...queue import batches
 from ...queue.batches import NewItem
 from ...queue.database import LARGE_BYTES, Database
-from ..workers import ENVELOPE
+from ..field_table import pick
+from ..intake import Prepared, Served, prepare
+from ..workers import ENVELOPE, RUN
 from .items import MOST_ITEMS, NULL, check_count, field, new_item, refused, short_value, starts_with
 from .store import BatchStore, each_in_pieces
 
@@ -25,9 +28,20 @@ FIELDS = ("messages", "prompt", "request_id", "requests", "queueRequest", "optio
 TRUE = (b"true", b"1", b'"true"', b'"True"', b'"1"')
 
 
-def is_for_queue(request: Request, fields: dict[str, Raw]) -> bool:
+def prepare_unless_queued(body: bytes, served: Served, caller: Caller, model: str) -> Prepared | dict[str, Raw]:
+    """One job, so that a large body goes to a helper process once."""
+    fields = pick(body, FIELDS)
+    return fields if is_for_queue(fields) else prepare(body, served, RUN, caller, model)
+
+
+def is_flagged_in_query(request: Request) -> bool:
+    return request.query_params.get("queueRequest") in ("true", "True", "1")
+
+
+def is_for_queue(fields: dict[str, Raw]) -> bool:
+    """By its body."""
     has_input = fields.get("messages", NULL) != NULL or fields.get("prompt", NULL) != NULL
-    return _is_flagged(request, fields) or (not has_input and ("request_id" in fields or "requests" in fields))
+    return _is_flagged(fields) or (not has_input and ("request_id" in fields or "requests" in fields))
 
 
 async def answer(store: BatchStore, request: Request, fields: dict[str, Raw]) -> Response:
@@ -42,17 +56,16 @@ async def answer(store: BatchStore, request: Request, fields: dict[str, Raw]) ->
         return _pending(batch, "running" if batch.started else "queued", model)
     if not starts_with(requests, b"["):
         raise InvalidRequest("Send a list as `requests` to queue it, or a `request_id` to poll.", "requests")
-    if not _is_flagged(request, fields):
+    if not (is_flagged_in_query(request) or _is_flagged(fields)):
         raise InvalidRequest("`requests` needs queueRequest=true, in the query or in the body.", "queueRequest")
     if model not in await store.models():
         resolve_name(store.service.names, model)
     return _pending(await store.submit(len(requests), _submit, account, model, requests), "queued", model)
 
 
-def _is_flagged(request: Request, fields: dict[str, Raw]) -> bool:
+def _is_flagged(fields: dict[str, Raw]) -> bool:
     flags = fields.get("queueRequest", NULL), field(_unless_large(fields.get("options", NULL)), "queueRequest")
-    in_query = request.query_params.get("queueRequest") in ("true", "True", "1")
-    return in_query or any(bytes(_unless_large(flag)) in TRUE for flag in flags)
+    return any(bytes(_unless_large(flag)) in TRUE for flag in flags)
 
 
 def _unless_large(value: Raw) -> Raw:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from ..constraints import Constraints
 from ..conversation import Conversation
+from ..images.layout import Layout
 from ..parameters import Signature
 from ..parser import Parser, Start
 from ..text import Detokenizer
@@ -26,8 +27,8 @@ class ChatFormat(ABC):
         return {marker: token for token, marker in self.markers.items()}
 
     @abstractmethod
-    def encode(self, conversation: Conversation, check: CheckSize) -> list[int]:
-        """No text of the caller's becomes a marker."""
+    def encode(self, conversation: Conversation, check: CheckSize, layout: Layout) -> list[int]:
+        """No text of the caller's becomes a marker, or an image's placeholder."""
 
     @abstractmethod
     def start(self, conversation: Conversation, last_token: int) -> tuple[Start, str]:

@@ -1,12 +1,14 @@
 """The format of a checkpoint that has a template. Its source tells what the model can do."""
 
 import re
+from typing import Any
 
 import msgspec
 
 from ..constraints import Constraints
 from ..conversation import Conversation, Json
 from ..errors import InvalidRequest
+from ..images.layout import Layout
 from ..parameters import Signature
 from ..parser import Parser, Start
 from ..syntax.base import Syntax
@@ -42,8 +44,10 @@ class TemplateFormat(ChatFormat):
         self._thought_markers = {token: each for token, each in self.markers.items() if each in (THINK, END_THINK)}
         self.call_tokens = [*self.markers.keys() - self._thought_markers.keys()]
 
-    def encode(self, conversation: Conversation, check: CheckSize) -> list[int]:
-        turns = turns_of(conversation.messages, has_thinking=self._thinks, loads_tools=self._loads_tools)
+    def encode(self, conversation: Conversation, check: CheckSize, layout: Layout) -> list[int]:
+        turns = turns_of(
+            conversation.messages, layout.blindness, has_thinking=self._thinks, loads_tools=self._loads_tools
+        )
         if not turns:
             raise InvalidRequest("messages must have more than tools.", "messages")
         (mode, _), tools = conversation.choice, declared(conversation.tools, loads_tools=self._loads_tools)
@@ -61,16 +65,15 @@ class TemplateFormat(ChatFormat):
             raise InvalidRequest("This model takes no tools: Ascua knows no form of calls in its template.", "tools")
         prompt = (self._unfinished if conversation.is_continued else self._template.render)(turns, variables)
         check(self._template.length(prompt))  # tools and arguments count too
+        layout.pictures = _in_parts(turns, "image")  # as `prepare` has ordered them
         return self._template.encode(prompt)
 
     def start(self, conversation: Conversation, last_token: int) -> tuple[Start, str]:
         if conversation.is_continued:
-            turn = turns_of(conversation.messages, has_thinking=self._thinks, loads_tools=False)[-1]
-            return (
-                ("open", "")
-                if self._thinks and unfinished_thought(turn) is not None
-                else ("continued", turn["content"])
-            )
+            turn = turns_of(conversation.messages, "", has_thinking=self._thinks, loads_tools=False)[-1]
+            if self._thinks and unfinished_thought(turn) is not None:
+                return "open", ""
+            return "continued", turn["content"] if isinstance(turn["content"], str) else ""
         if self.markers.get(last_token) == THINK:
             return "open", ""
         return "optional" if self._thinks and self.markers.get(last_token) != END_THINK else "closed", ""
@@ -84,16 +87,21 @@ class TemplateFormat(ChatFormat):
         return Constraints(self._syntax, self.tokens, can_end)
 
     def _unfinished(self, turns: list[Json], variables: Json) -> str:
+        if not isinstance(turns[-1]["content"], str):
+            raise InvalidRequest("Only a message that is all text can be continued.", "continue_final_message")
         if not self._thinks or (thought := unfinished_thought(turns[-1])) is None:
             return self._template.render_unfinished(turns, variables)
         prompt = self._template.render(turns[:-1], variables | {"thinking": True, "enable_thinking": True})
         return prompt + spell(THINK) * (not prompt.endswith(spell(THINK))) + self._template.hide(thought)
 
 
+def _in_parts(turns: list[Json], key: str) -> list[Any]:
+    return [part[key] for turn in turns if isinstance(turn["content"], list) for part in turn["content"] if key in part]
+
+
 def _least_length(turns: list[Json], tools: list[Json]) -> int:
     """A tool is printed for each reference to it, after a search through all."""
-    contents = [turn["content"] for turn in turns]
-    names = [part["name"] for content in contents if isinstance(content, list) for part in content]
+    contents, names = [*(turn["content"] for turn in turns), *_in_parts(turns, "text")], _in_parts(turns, "name")
     if len(names) > MAX_REFERENCES:
         raise InvalidRequest(f"messages has over the limit of {MAX_REFERENCES} references to tools.", "messages")
     sizes = {tool["function"]["name"]: len(msgspec.json.encode(tool)) // 4 for tool in tools if names}

@@ -14,6 +14,8 @@ from ..constraints import Constraints, XtmlConstraints
 from ..conversation import Conversation, Json, Message
 from ..errors import InvalidRequest
 from ..fields import decode_json
+from ..images.layout import Layout
+from ..images.picture import Picture
 from ..parameters import Signature
 from ..parser import Parser, Start, XtmlParser
 from ..syntax.pairs import kind_of
@@ -23,14 +25,14 @@ from ..template import Markup
 from ..text import Detokenizer
 from ..thinking import LEVELS, thinking_variables
 from ..tokenizer import Tokenizer
-from ..turns import declared, references_of, texts_of, turn_of, unfinished_thought
+from ..turns import Part, declared, parts_of, references_of, text_of, turn_of, unfinished_thought
 from .base import ChatFormat, CheckSize
 
-# Markup is one token, and any other piece is plain text. An image would be Markup among a turn's `parts`.
+# Markup is one token, and any other text is plain.
 XTML_TOKENS = OPEN, CLOSE, SEP, END_OF_MESSAGE = [
     Markup(each) for each in (*map(spell, Xtml.MARKERS), "<|end_of_msg|>")
 ]
-Pieces = Iterator[str]
+Pieces = Iterator[Part]
 
 # The model was trained on these words.
 TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -60,19 +62,25 @@ class XtmlFormat(ChatFormat):
         self.markers = {tokenizer.added_tokens[spell(marker)]: marker for marker in Xtml.MARKERS}
         self.call_tokens, self.end_token = [], tokenizer.added_tokens[END_OF_MESSAGE]
 
-    def encode(self, conversation: Conversation, check: CheckSize) -> list[int]:
-        pieces, characters = list[str](), 0
-        for some in itertools.batched(filter(None, self.pieces(conversation)), 4096):
+    def encode(self, conversation: Conversation, check: CheckSize, layout: Layout) -> list[int]:
+        def encoded(piece: Part) -> list[int]:
+            if isinstance(piece, Picture):
+                return [layout.processor.placeholder]
+            return [self._tokenizer.added_tokens[piece]] if isinstance(piece, Markup) else plain(piece)
+
+        pieces, characters, plain = list[Part](), 0, functools.cache(self._tokenizer.encode_text)
+        for some in itertools.batched(filter(None, self.pieces(conversation, layout.blindness)), 4096):
             pieces += some
-            check(characters := characters + sum(map(len, some)), len(pieces))
-        added, plain = self._tokenizer.added_tokens, functools.cache(self._tokenizer.encode_text)
-        return [token for piece in pieces for token in ([added[piece]] if isinstance(piece, Markup) else plain(piece))]
+            check(characters := characters + sum(len(each) for each in some if isinstance(each, str)), len(pieces))
+        layout.pictures = [piece for piece in pieces if isinstance(piece, Picture)]
+        return [token for piece in pieces for token in encoded(piece)]
 
     def start(self, conversation: Conversation, last_token: int) -> tuple[Start, str]:
         if not conversation.is_continued:
             return "open" if self._settings(conversation)["thinking"] else "closed", ""
-        turn = _turn(conversation.messages[-1], len(conversation.messages) - 1)
-        return ("continued", "".join(turn["parts"])) if unfinished_thought(turn) is None else ("open", "")
+        turn = _turn(conversation.messages[-1], len(conversation.messages) - 1, "")
+        begun = "".join(part for part in turn["parts"] if isinstance(part, str))
+        return ("continued", begun) if unfinished_thought(turn) is None else ("open", "")
 
     def parser(self, text: Detokenizer, start: Start, tools: dict[str, Signature]) -> Parser:
         return XtmlParser(text, self.markers, Xtml(tools) if tools else None, start, strips=False)
@@ -80,9 +88,9 @@ class XtmlFormat(ChatFormat):
     def constraints(self, can_end: bool) -> Constraints:
         return XtmlConstraints(Xtml, self.tokens, can_end)
 
-    def pieces(self, conversation: Conversation) -> Pieces:
+    def pieces(self, conversation: Conversation, blindness: str = "") -> Pieces:
         settings = self._settings(conversation)
-        turns = [_turn(message, index) for index, message in enumerate(conversation.messages)]
+        turns = [_turn(message, index, blindness) for index, message in enumerate(conversation.messages)]
         Xtml.prepare(turns, conversation.tools, str)
         first_tools, thinks = _place_tools(turns, conversation.tools), settings["thinking"]
         if settings.get("clear_thinking"):
@@ -112,11 +120,12 @@ class XtmlFormat(ChatFormat):
         return {"thinking": True, "reasoning_effort": effort and "max"} | thinking_variables(conversation, self._levels)
 
 
-def _turn(message: Message, index: int) -> Json:
+def _turn(message: Message, index: int, blindness: str) -> Json:
     """With the `parts` of its content, which nothing sets apart, and the names of the tools that it `loads`."""
-    texts, loads = texts_of(message, index), references_of(message)
-    turn = turn_of(message, joined := "\n".join(texts), has_thinking=True)
-    parts = texts if turn["content"] == joined and not loads else [turn["content"]]
+    parts, loads = parts_of(message, index, blindness), references_of(message)
+    turn = turn_of(message, joined := text_of(parts), has_thinking=True)
+    if (turn["content"] != joined or loads) and all(isinstance(part, str) for part in parts):
+        parts = [turn["content"]]
     return turn | {"parts": parts, "loads": loads, "adds": _added_names(message, f"messages[{index}].tools")}
 
 
@@ -214,7 +223,7 @@ def _setting(kind: str, text: str) -> Pieces:
     yield from (*_element("message", [text], role="system", type=kind), END_OF_MESSAGE)
 
 
-def _element(name: str, body: Iterable[str], /, **attributes: str) -> Pieces:
+def _element(name: str, body: Iterable[Part], /, **attributes: str) -> Pieces:
     return itertools.chain(_open(name, **attributes), body, _close(name))
 
 

@@ -23,15 +23,25 @@ class Unfetched(Exception):
 
 @dataclass
 class Layout:
-    """Of one prompt. A format writes one placeholder for each picture, and has them expanded here."""
+    """Of one prompt. A format lists its `pictures`, and writes one placeholder for each."""
 
     tokenizer: Tokenizer
-    processor: Processor
+    sight: Processor | str  # or why no image can be read
     fetched: Mapping[str, bytes]  # by URL
+    pictures: list[Picture] = field(default_factory=list)
     placed: list[Placed] = field(default_factory=list)
 
-    def expand(self, tokens: list[int], pictures: list[Picture]) -> list[int]:
-        if not pictures:
+    @property
+    def blindness(self) -> str:
+        return self.sight if isinstance(self.sight, str) else ""
+
+    @property
+    def processor(self) -> Processor:
+        assert isinstance(self.sight, Processor)
+        return self.sight
+
+    def expand(self, tokens: list[int]) -> list[int]:
+        if not (pictures := self.pictures):
             return tokens
         if len(pictures) > MAX_PICTURES:
             raise pictures[MAX_PICTURES].refusal(f"is over the limit of {MAX_PICTURES} images in a request")

@@ -1,10 +1,13 @@
 """A picture as a request gives it, and the limits on a request's pictures."""
 
 import base64
+import io
 import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote_to_bytes
+
+from PIL import Image
 
 from ..errors import InvalidRequest
 
@@ -18,7 +21,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(frozen=True)
 class Picture:
-    source: Any = field(repr=False)  # a URL, base64 or a file's bytes. It is unchecked until a model is to see it
+    source: Any = field(repr=False)  # a URL, base64, a file's bytes or Pillow's image. Unchecked until it is to be seen
     param: str  # its place in the request
 
     @property
@@ -33,6 +36,11 @@ class Picture:
         """Of one that has no `url`. The type that a data URL declares is not read: clients often get it wrong."""
         if isinstance(self.source, bytes | bytearray):
             return bytes(self.source)
+        if isinstance(self.source, Image.Image):
+            image, file = self.source, io.BytesIO()
+            image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image  # which PNG cannot hold
+            image.save(file, "PNG", compress_level=1, exif=self.source.getexif())
+            return file.getvalue()
         if isinstance(self.source, str):
             head = re.match(r"(?i)\s*data:([^,]{0,256}),", self.source)
             data = unquote_to_bytes(self.source[head.end() if head else 0 :].encode(errors="replace"))

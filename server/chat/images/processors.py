@@ -53,7 +53,7 @@ class Padding(Processor):
 
     def tiles(self, image: Image.Image) -> list[Image.Image]:
         content, tile = self.fit(Size(*image.size))
-        return [self._resized(image, content).crop((0, 0, *tile))]
+        return [self._resized(image, content).crop((0, 0, tile.width, tile.height))]
 
     def _resized(self, image: Image.Image, size: Size) -> Image.Image:
         return over_white(image).resize(size, self.resample)

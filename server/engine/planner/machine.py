@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 
 from ....kernels import interpreter
 from ....kernels.gpus import GPUS, Gpu
+from ..host_memory import host_memory
 from ..hosts import Hosts
 from ..options import Options
 
@@ -47,15 +47,6 @@ def claim_machine(options: Options, hosts: Hosts) -> Machine:
         budget = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (each.memory_stats() for each in local))
     gpu = next((gpu for name, gpu in GPUS.items() if name in kind.lower()), GPUS["h100"])
     return Machine(jax.device_count(), len(local), gpu, min(hosts.exchange(budget)), on_cpu)
-
-
-def host_memory() -> int:
-    """The machine's memory, or its container's limit."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return physical
 
 
 def _use_cpu_devices(count: int) -> None:

@@ -13,6 +13,7 @@ from ascua.server.chat.conversation import Conversation
 from ascua.server.chat.errors import ContextOverflow, InvalidRequest
 from ascua.server.chat.fields import parse_fields
 from ascua.server.chat.formats.xtml import Markup, XtmlFormat
+from ascua.server.chat.images.layout import Layout
 from ascua.server.chat.matcher import GrammarMatcher, Vocabulary
 from ascua.server.chat.prompts import Prompter, _format_of
 from ascua.server.chat.template import ChatTemplate
@@ -176,7 +177,7 @@ def test_a_tokenizer_that_is_not_its_own_is_named_as_the_cause(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     with pytest.raises(InvalidRequest, match=r"tokenizer_config.json lacks its own <\|open"):
         _format_of("kimi_k3", tokenizer, ChatTemplate(tmp_path, tokenizer)).encode(
-            chat(messages=[HI]), lambda size: None
+            chat(messages=[HI]), lambda size: None, Layout(tokenizer, "blind", {})
         )
 
 

@@ -121,10 +121,32 @@ GREETING = {"role": "assistant", "content": "How can I help?"}
             lambda q: {"input": [user("AGENTS.md"), user(q)]},
             lambda q: {"input": [user("AGENTS.md"), user(q), {"type": "function_call"}, user("?")]},
         ),
+        (
+            lambda q: {"messages": [user([{"type": "image_url", "image_url": {"url": q}}])]},
+            lambda q: {"messages": [user([{"type": "image_url", "image_url": {"url": q}}]), REPLY, user("?")]},
+        ),
+        (
+            lambda q: {"messages": [user([{"text": "What?"}, {"source": {"data": q}, "cache_control": {}}])]},
+            lambda q: {"messages": [user([{"text": "What?"}, {"source": {"data": q}}]), REPLY, user("?")]},
+        ),
+        (
+            lambda q: {"messages": [user("What?")], "image": q},
+            lambda q: {"messages": [user("What?"), REPLY], "image": q},
+        ),
         (lambda q: {"input": q}, lambda q: {"input": [user(q), REPLY]}),
         (lambda q: {"prompt": [ord(q)] * 1000}, lambda q: {"prompt": [ord(q)] * 2000}),
     ],
-    ids=["chat", "greeting", "messages", "responses", "responses-text", "token-ids"],
+    ids=[
+        "chat",
+        "greeting",
+        "messages",
+        "responses",
+        "image",
+        "messages-image",
+        "run-image",
+        "responses-text",
+        "token-ids",
+    ],
 )
 def test_the_turns_of_one_conversation_belong_together(first, later):
     assert affinity(first("a")) == affinity(later("a")) != affinity(later("b"))
