@@ -102,6 +102,8 @@ def _summary(candidate: Candidate, question: Question) -> Json:
         "why_not": footprint.fault,
         "weight_bytes_per_gpu": footprint.weights,
         "kv_tokens": footprint.kv_tokens,
+        "max_running": footprint.limits.ranks * footprint.limits.slots,
+        "snapshots": footprint.limits.ranks * footprint.limits.snapshots,
         "max_context": footprint.limits.max_context,
         "estimate": None if footprint.fault else vars(speeds) | {"prefill_gpus_per_decode_gpu": prefill / decode},
     }

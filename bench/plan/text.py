@@ -13,6 +13,8 @@ def print_plan(plan: dict[str, Any]) -> None:
         print(f"It fits, with {plan['kv_tokens']:,} KV tokens and contexts of up to {plan['max_context']:,}.")
     else:
         print(f"It does not fit: {plan['why_not']}.")
+    if plan["snapshots"]:
+        print(f"It has recurrent state for {plan['max_running']} requests, and {plan['snapshots']} snapshots.")
     print(_drafter(plan["speculation"]))
     sizes = plan["bytes_per_gpu"] | {"allowed": plan["budget_bytes_per_gpu"]}
     print_table("On each GPU", ["Kind", "GiB"], [(kind, _gib(size)) for kind, size in sizes.items()])

@@ -92,7 +92,7 @@ class Step(NamedTuple):
         return " ".join(map(str, self))
 
 
-TP, DP = "tp=8,ep=1", "dp=8,ep=8"
+TP, DP, CP = "tp=8,ep=1", "dp=8,ep=8", "tp=8,ep=1,cp=8"
 PLANNED = {(KIMI, DP): "kimi on h200", (GLM, TP): "glm in int4"}  # whose compiles are shared
 
 
@@ -157,6 +157,25 @@ def test_every_pallas_kernel_starts_early(step):
 def test_temporaries_fit_in_what_is_set_aside(step):
     report, _, working = compiled(step)
     assert report["temp_bytes_per_gpu"] < working
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(KIMI, marks=pytest.mark.slow), pytest.param(GLM, marks=pytest.mark.exhaustive)]
+)
+def test_dealing_pages_adds_few_launches(model):
+    (report, supposed, working), plain = compiled(Step(model, CP, 256)), compiled(Step(model, TP, 256))[0]
+    print(report["launches_per_layer"], plain["launches_per_layer"])  # for the docs
+    assert report["launches_per_layer"] <= plain["launches_per_layer"] + 6
+    assert 0.9 <= supposed / report["launches_per_layer"] <= 1.1
+    assert report["temp_bytes_per_gpu"] < working and report["submissions"]["forward"] == 1
+    assert not any(kernel["spilled_bytes"] for kernel in report["kernels"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", [KIMI, GLM])
+def test_a_prefill_over_dealt_pages_fits(model):
+    report, _, working = compiled(Step(model, CP, 8192))
+    assert report["temp_bytes_per_gpu"] < working and not any(kernel["spilled_bytes"] for kernel in report["kernels"])
 
 
 @pytest.fixture
