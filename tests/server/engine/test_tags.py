@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support import releases
 from support.faults import FAULTS, run_all
 from support.live import with_support
 
@@ -12,11 +13,12 @@ SIZES = {"kv_tokens": 1024, "max_running": 4, "max_step_tokens": 16}
 
 
 @pytest.fixture(scope="module", params=["one device", pytest.param("a mesh", marks=pytest.mark.slow)])
-def checked(request, tiny_model):
+def checked(request, tiny_model, tmp_path_factory):
     if request.param == "one device":
         return run_all(tiny_model, **SIZES)
-    options = {name: 2 * size for name, size in SIZES.items()} | {"mesh": "dp=2,tp=2,ep=4", "cpu_devices": 4}
-    command = [sys.executable, "-P", "-m", "support.faults", tiny_model, json.dumps(options)]
+    model = releases.write_release(tmp_path_factory.mktemp("latent"), "kimi-k2.5", num_hidden_layers=2)
+    options = {name: 2 * size for name, size in SIZES.items()} | {"mesh": "dp=2,tp=2,ep=4,cp=2", "cpu_devices": 4}
+    command = [sys.executable, "-P", "-m", "support.faults", model, json.dumps(options)]
     return json.loads(subprocess.check_output(command, env=with_support()))
 
 
