@@ -9,13 +9,13 @@ import pytest
 
 import ascua
 from ascua.server.router.pool import PROBE_EVERY_SECONDS
-from support import toy
+from support import heads, releases, toy
 from support.cluster import by_flags, cluster
 from support.live import wait_for
 from support.network import SECRET
 from support.routing import routing
 
-FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "heads", "tiers"
+FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "heads", "tiers", "cp", "state"
 PAIRS = list(itertools.combinations(FEATURES, 2))
 IN_CI = random.Random(1171).sample(PAIRS, 2)
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
@@ -30,7 +30,8 @@ def start(stack, logs, model, pair, role):
         "--speculate",
         "mtp" if "heads" in pair else "ngram" if "drafts" in pair else "off",
     ]
-    flags += ["--cpu-devices", "2"] * ("mesh" in pair)
+    tp = 1 + ("mesh" in pair or "cp" in pair)
+    flags += ["--cpu-devices", "2"] * (tp > 1)
     if "tiers" in pair:  # in a pool of five pages on each rank
         kv_tokens = 320 * (1 + ("hosts" in pair))
         flags += ["--host-cache-gb=0.1", f"--disk-cache={logs}/{role}-pages", f"--kv-tokens={kv_tokens}"]
@@ -38,7 +39,7 @@ def start(stack, logs, model, pair, role):
         flags += ["--no-prefix-cache"]
     flags += [
         "--mesh",
-        f"dp={1 + ('hosts' in pair)},tp={1 + ('mesh' in pair)},ep=1",
+        f"dp={1 + ('hosts' in pair)},tp={tp},cp={1 + ('cp' in pair)},ep=1",
         f"--max-step-tokens={8 if 'hosts' in pair else 4}",
     ]
     return stack.enter_context(cluster(logs / role, model, *flags, variables=by_flags() if "hosts" in pair else [{}]))[
@@ -64,7 +65,12 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
     model = tiny_model
     # Mostly one letter, so that drafts pay whatever warm-up measured.
     prompt, settings = "abc" * 70, {"seed": 0, "max_tokens": 60, "logit_bias": {"97": 12}, "temperature": 1}
-    if "heads" in pair:
+    is_trained = "heads" in pair and not {"cp", "state"} & set(pair)
+    if "heads" in pair and not is_trained:
+        model = heads.write_case(tmp_path, "glm-5.3-flash" if "state" in pair else "glm-5.2")[0]
+    elif "state" in pair or "cp" in pair:
+        model = releases.write_release(tmp_path / "model", "kimi-linear" if "state" in pair else "kimi-k2.5")
+    elif is_trained:
         model, prompt = toy.write_toy(tmp_path / "toy"), bytes(toy.prompts(1, 0)[0] * 3)[:210].decode()
         settings |= {"logit_bias": {}, "temperature": 0.5}
     settings |= {"response_format": FORMAT} if "grammars" in pair else {}
@@ -80,10 +86,12 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
             assert reply["choices"][0]["message"]["content"] == want.text
             for letter in "yz" * ("tiers" in pair):  # these evict it, on either rank
                 ask(client, model, {"prompt": letter * 300, "raw": True, "max_tokens": 1}, False)
-        for feature, metric in {
-            "tiers": "ascua:tier_loaded_tokens_total",
-            "pools": "ascua:transferred_tokens_total",
-            "drafts": "vllm:spec_decode_num_accepted_tokens_total",
-        }.items():
-            assert (server.metric(metric) > 0) == (feature in pair or (feature == "drafts" and "heads" in pair))
+        counted = {
+            "ascua:tier_loaded_tokens_total": "tiers" in pair,
+            "ascua:transferred_tokens_total": "pools" in pair,
+            "vllm:spec_decode_num_accepted_tokens_total": "drafts" in pair or is_trained,
+        }
+        if "heads" in pair and not is_trained:  # a random head is right only by chance
+            del counted["vllm:spec_decode_num_accepted_tokens_total"]
+        assert {metric: server.metric(metric) > 0 for metric in counted} == counted
         assert (server.metric("vllm:prefix_cache_hits_total") > 0) == ("cache" in pair or "tiers" in pair)
