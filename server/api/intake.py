@@ -61,24 +61,35 @@ class Prepared:
 
 
 async def read_request[T](service: Service, body: bytes, job: Callable[..., T], *arguments: Any) -> T:
-    """Gives `job(body, served, *arguments)`. If it meets pictures at URLs, it is run again once they are here."""
+    """Gives `job(body, served, *arguments)`. It is run again once its pictures' URLs have been fetched.
+
+    Likewise if a small body has any picture: a few bytes of a file can be slow to open, and only a helper does that.
+    """
     loaded = service.require_ready()
     served = functools.partial(Served, service.names, loaded.prompter, loaded.capacity)
     try:
-        return await work_on(body, job, served({}), *arguments)
+        return await work_on(body, job, served(None if _is_small(body) else {}), *arguments)
     except Unfetched as error:
-        fetched = await service.fetcher.fetch(error.pictures)
-    return await work_on(body, job, served(fetched), *arguments, more_bytes=sum(map(len, fetched.values())))
+        fetched = await service.fetcher.fetch(error.pictures) if error.pictures else {}
+    return await _in_helper(sum(map(len, [body, *fetched.values()])), job, body, served(fetched), *arguments)
 
 
-async def work_on[T](body: bytes, job: Callable[..., T], *arguments: Any, more_bytes: int = 0) -> T:
+async def work_on[T](body: bytes, job: Callable[..., T], *arguments: Any) -> T:
     """Gives `job(body, *arguments)`."""
-    loop, context, size = asyncio.get_running_loop(), contextvars.copy_context(), len(body) + more_bytes
-    if size <= SMALL_BYTES and body.count(b"{") <= SMALL_OBJECTS:
-        return await loop.run_in_executor(_small, lambda: context.run(job, body, *arguments))
+    if not _is_small(body):
+        return await _in_helper(len(body), job, body, *arguments)
+    context = contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(_small, lambda: context.run(job, body, *arguments))
+
+
+def _is_small(body: bytes) -> bool:
+    return len(body) <= SMALL_BYTES and body.count(b"{") <= SMALL_OBJECTS
+
+
+async def _in_helper[T](size: int, job: Callable[..., T], *arguments: Any) -> T:
     try:
         line = _large if size <= HUGE_BYTES else _huge
-        return await loop.run_in_executor(line, _helpers.run, DEADLINE_SECONDS, job, body, *arguments)
+        return await asyncio.wrap_future(line.submit(_helpers.run, DEADLINE_SECONDS, job, *arguments))
     except (ChildProcessError, MemoryError) as error:
         raise InvalidRequest(
             f"The request takes too much memory to read, or over {DEADLINE_SECONDS:g} seconds."

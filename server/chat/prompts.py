@@ -37,7 +37,7 @@ MAX_CHARACTERS = 2**26  # of a prompt as its template renders it
 MAX_ARGUMENTS = 50_000  # of all the tools together
 
 Source = str | list[int] | Conversation
-Files = Mapping[str, bytes]  # of pictures, by URL
+Files = Mapping[str, bytes] | None  # as a Layout takes them
 NO_FILES: Files = MappingProxyType({})
 
 

@@ -8,7 +8,7 @@ import aiohttp
 from yarl import URL
 
 from .... import __version__
-from .picture import MAX_FILE_BYTES, Picture
+from .picture import Picture
 
 DEADLINE_SECONDS = 20.0  # for all of a request's
 MAX_FETCHED_BYTES = 64 * 2**20  # likewise
@@ -75,14 +75,12 @@ class Fetcher:
 async def _read(response: aiohttp.ClientResponse, picture: Picture, files: dict[str, bytearray]) -> None:
     if response.status != 200:
         raise picture.refusal(f"could not be fetched: its host answered with status {response.status}")
-    file = files[picture.url]
-    while max(len(file), response.content_length or 0) <= MAX_FILE_BYTES:
-        if not (piece := await response.content.readany()):
-            return
-        file += piece
+    picture.check_length(response.content_length or 0)
+    async for piece in response.content.iter_any():
+        files[picture.url] += piece
+        picture.check_length(len(files[picture.url]))
         if sum(map(len, files.values())) > MAX_FETCHED_BYTES:
             raise picture.refusal(f"takes the request's URLs over the limit of {MAX_FETCHED_BYTES // 2**20} MiB in all")
-    raise picture.refusal(f"is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
 
 
 def _host_and_port(entry: str) -> tuple[str | None, int | None]:

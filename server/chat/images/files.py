@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .picture import MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE
+from .picture import MAX_PIXELS, MAX_SIDE
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # of Pillow's other readers, some run programs
 _T = Image.Transpose
@@ -43,8 +43,6 @@ def decode(file: bytes) -> Image.Image:
 @contextlib.contextmanager
 def _opened(file: bytes) -> Iterator[Image.Image]:
     too_large = f"over the limit of {MAX_PIXELS} pixels, or {MAX_SIDE} on a side"
-    if len(file) > MAX_FILE_BYTES:
-        raise Unreadable(f"is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:

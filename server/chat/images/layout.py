@@ -14,7 +14,7 @@ from .tiles import Placed
 
 
 class Unfetched(Exception):
-    """The request is to be read again, with the files of these pictures."""
+    """The request is to be read again, with the files of these pictures, which are those that have URLs."""
 
     def __init__(self, pictures: list[Picture]) -> None:
         super().__init__(pictures)
@@ -27,7 +27,7 @@ class Layout:
 
     tokenizer: Tokenizer
     sight: Processor | str  # or why no image can be read
-    fetched: Mapping[str, bytes]  # by URL
+    fetched: Mapping[str, bytes] | None  # by URL. None in the server's own process, where no file is opened
     pictures: list[Picture] = field(default_factory=list)
     placed: list[Placed] = field(default_factory=list)
 
@@ -48,13 +48,16 @@ class Layout:
         if (count := tokens.count(self.processor.placeholder)) != len(pictures):
             message = f"The model's chat template shows {count} images, but messages has {len(pictures)}."
             raise InvalidRequest(message, "messages")
-        if missing := [picture for picture in pictures if picture.url and picture.url not in self.fetched]:
-            raise Unfetched(missing)
+        remote = [picture for picture in pictures if picture.url]
+        if self.fetched is None or any(picture.url not in self.fetched for picture in remote):
+            raise Unfetched(remote)
         expanded, done, pixels = list[int](), 0, 0
         for picture in pictures:
             at = tokens.index(self.processor.placeholder, done)
             expanded += tokens[done:at]
-            expanded += self._place(picture, len(expanded))
+            expanded += self._place(
+                picture, self.fetched[picture.url] if picture.url else picture.file(), len(expanded)
+            )
             done, pixels = at + 1, pixels + self.placed[-1].pixels
             if pixels > MAX_PROMPT_PIXELS:
                 raise picture.refusal(f"takes the request's images over the limit of {MAX_PROMPT_PIXELS} pixels in all")
@@ -72,8 +75,8 @@ class Layout:
         ]
         return kept
 
-    def _place(self, picture: Picture, start: int) -> list[int]:
-        file, processor = self.fetched[picture.url] if picture.url else picture.file(), self.processor
+    def _place(self, picture: Picture, file: bytes, start: int) -> list[int]:
+        processor = self.processor
         try:
             size = size_of(file)
         except Unreadable as error:

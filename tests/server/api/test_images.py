@@ -18,7 +18,6 @@ from ascua.cli import parse_arguments
 from ascua.server.api import intake
 from ascua.server.chat.images import fetching
 from ascua.server.chat.images.fetching import Fetcher
-from ascua.server.http.journal import CLOSE, OPEN, Ticket
 from support.live import wait_for
 from support.pictures import PLACEHOLDER, data_url, drawn, part, saved, write_front
 from support.scripted import scripted_server
@@ -206,18 +205,10 @@ def test_open_requests_hold_only_so_many_pixels(server, monkeypatch):
     assert server.post(CHAT, json={"messages": user(part(FILE), part(FILE))}).status_code == 200
 
 
-def test_a_stream_with_a_picture_goes_on_from_its_journal(server, monkeypatch):
-    def notes(entries):
-        headers = dict(Ticket("0" * 32, 5, len(entries)).headers())
-        body = json.dumps({"messages": user(part(FILE)), "stream": True}).encode()
-        parts = server.post(CHAT, content=entries + body, headers=headers).content.replace(CLOSE, OPEN).split(OPEN)
-        return b"".join(note[1:] for note in parts[1::2])
-
-    monkeypatch.setattr(server.engine, "script", [*b"o", "timeout"])
-    journal = notes(b"")
-    server.engine.script = OK
-    notes(journal)
-    assert server.engine.requests[-1].output == (*b"o",) and seen(server) == seen(server)
+def test_the_servers_own_process_opens_no_file(server, monkeypatch):
+    body = {"messages": user(part(saved(drawn(28, 28))))}
+    monkeypatch.setattr("PIL.Image.open", None)
+    assert len(json.dumps(body)) < intake.SMALL_BYTES and server.post(CHAT, json=body).status_code == 200
 
 
 def test_run_sends_a_large_body_to_a_helper_once(server, monkeypatch):

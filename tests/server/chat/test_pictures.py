@@ -140,6 +140,8 @@ def test_pillows_own_images_are_taken():
     for file in saved(drawn(mode="CMYK"), "JPEG", **pictures.turned(6)), saved(drawn(mode="P"), transparency=17):
         again = decode(Picture(Image.open(io.BytesIO(file)), "here").file())
         assert np.array_equal(again.convert("RGBA"), decode(file).convert("RGBA"))
+    with pytest.raises(InvalidRequest, match="at here cannot be read"):
+        Picture(drawn(mode="F"), "here").file()
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -180,8 +182,8 @@ def test_what_its_header_rules_out_is_refused_by_name(kimi, source, reason):
 
 def test_limits_are_checked_before_anything_is_unpacked(kimi, monkeypatch):
     monkeypatch.setattr(files.Image.Image, "load", None)
-    with pytest.raises(Unreadable, match="20 MiB"):
-        size_of(SMALL + bytes(MAX_FILE_BYTES))
+    with pytest.raises(InvalidRequest, match="20 MiB"):
+        prepare(kimi, {"role": "user", "content": [{"type": "image", "image": SMALL + bytes(MAX_FILE_BYTES)}]})
     with pytest.raises(InvalidRequest, match=rf"content\[{MAX_PICTURES}\] is over the limit of {MAX_PICTURES} images"):
         prepare(kimi, user(*[SMALL] * (MAX_PICTURES + 1)))
     with pytest.raises(ContextOverflow):

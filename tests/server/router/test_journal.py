@@ -17,6 +17,7 @@ from ascua.server.router.journal import NotedEvents
 from ascua.server.router.placement import SESSION_SLACK, Affinity
 from ascua.server.router.replica import Replica
 from support.live import wait_for
+from support.pictures import drawn, part, saved, write_front
 from support.routing import Exchange, MockReplica, address, routing, sessions_of
 from support.scripted import scripted_server
 from support.tiny import END
@@ -88,6 +89,19 @@ def with_ticket(server, entries=b"", fields=HI, **changes):
 def noted(exchange, *chunks):
     exchange.head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", HEADER: "1"})
     exchange.chunks(*chunks)
+
+
+def test_a_stream_takes_its_picture_along(tmp_path):
+    folder, options = write_front(tmp_path, "kimi-k2.5"), {"vocab": 300, "max_patches": 1000}
+    fields = HI | {"messages": [{"role": "user", "content": [part(saved(drawn()))]}]}
+    with (
+        scripted_server(folder, script=[*SCRIPT[:3], None], **options) as home,
+        scripted_server(folder, script=SCRIPT, **options) as other,
+        front(home, other) as router,
+    ):
+        assert around(router, lambda: crash(home), fields) == ("abcdef", "[DONE]")
+    (first,), (moved,) = home.engine.requests, other.engine.requests
+    assert moved.output and first.images and (moved.prompt, moved.images) == (first.prompt, first.images)
 
 
 def test_events_and_entries_agree_wherever_the_bytes_are_cut():
