@@ -25,6 +25,8 @@ from .stored import Checkpoint, holders, layer_of
 ROUNDS_AHEAD = 2  # that are being read while one is uploaded
 MOST_THREADS = 32
 
+Reshape = Callable[[jax.Array], jax.Array] | None
+
 
 class _Matrix(NamedTuple):
     """What a device makes of the windows that it is sent."""
@@ -32,7 +34,7 @@ class _Matrix(NamedTuple):
     shape: tuple[int, int]
     storage: Storage
     is_cut: bool  # along its columns
-    to_groups: Callable[[jax.Array], jax.Array] | None
+    to_groups: Reshape
     arrange: Callable[[Weights], Weights]
 
 
@@ -75,14 +77,14 @@ def _ahead[T](started: Iterable[T]) -> Iterator[T]:
         yield waiting.popleft()
 
 
-def _matrix(holder: Linear | Table, kernels: Kernels) -> _Matrix | None:
+def _matrix(holder: Linear | Table, kernels: Kernels) -> _Matrix | Reshape:
     if isinstance(holder, Table):
-        return None
+        return holder.source.to_groups
     is_cut = bool(holder.columns.split.axes)
     return _Matrix(holder.shape[2:], holder.storage, is_cut, holder.source.to_groups, kernels.arrange)
 
 
-def _compile(devices: Devices, matrix: _Matrix | None, groups: int, shapes: Any, sent: Share) -> tuple[Any, Any]:
+def _compile(devices: Devices, matrix: _Matrix | Reshape, groups: int, shapes: Any, sent: Share) -> tuple[Any, Any]:
     """The programs that make a stack, and that write a round into it."""
 
     def zeros() -> Any:
@@ -92,9 +94,9 @@ def _compile(devices: Devices, matrix: _Matrix | None, groups: int, shapes: Any,
         def insert_one(index: jax.Array, stack: Any) -> Any:
             parts = jax.tree.map(lambda array: lax.dynamic_index_in_dim(array, index), share.parts)
             layer, group = jnp.divmod(share.place[0] + index, groups)
-            if matrix is None:
+            if not isinstance(matrix, _Matrix):  # a table
                 rows = jnp.concatenate([part.dequantise(0, 0).astype(stack.dtype) for part in parts])
-                return lax.dynamic_update_index_in_dim(stack, rows, layer, 0)
+                return lax.dynamic_update_index_in_dim(stack, matrix(rows) if matrix else rows, layer, 0)
 
             def write(whole: jax.Array, part: jax.Array) -> jax.Array:
                 return lax.dynamic_update_slice(whole, part, (layer, group, *[0] * (part.ndim - 2)))

@@ -64,6 +64,5 @@ def depth_attention(
 
     shape, own = jax.ShapeDtypeStruct(added.shape, jnp.float32), jax.new_ref(bank)
     kernel = mosaic.launch(run, "depth_attention", blocks, 1, interpret=interpret, sums_rows=True, out_type=shape)
-    return kernel(own, added, jnp.reshape(depth.layer, 1), queries, norm.scale, jnp.reshape(norm.layer, 1)), jax.freeze(
-        own
-    )
+    mixed = kernel(own, added, jnp.reshape(depth.layer, 1), queries, norm.scale, jnp.reshape(norm.layer, 1))
+    return mixed, jax.freeze(own)

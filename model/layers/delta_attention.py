@@ -1,5 +1,8 @@
 """Kimi Delta Attention (KDA), which keeps a state for each request in place of a row for each token."""
 
+import itertools
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -16,13 +19,12 @@ class DeltaAttention(nnx.Module):
         heads = delta_heads(shape, stack.layout)
         self.shape, self.heads, width = shape, heads.share, heads * shape.dim
         narrow = "f" if shape.has_full_gate else "fg"  # of low rank: the decay, and maybe the gate
-        outputs = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width) | {
-            f"{name}_a_proj": shape.dim for name in narrow
-        }
-        outputs |= {"g_proj": width} if shape.has_full_gate else {}
+        outputs: dict[str, int | Shard] = {f"{name}_a_proj": shape.dim for name in narrow}
+        outputs |= {f"{name}_proj": width for name in ("qkvg" if shape.has_full_gate else "qkv")}
         self.inputs = projection(stack, config.hidden, outputs | {"b_proj": heads})
+        self.inputs.outputs = self.inputs.shape[2]  # to cut off its padding would take a launch
         self.up = _side_by_side(stack, [f"{name}_b_proj.weight" for name in narrow], shape.dim, width)
-        self.taps = Table(stack, {f"{part}_conv1d.weight": (width, shape.taps) for part in "qkv"})
+        self.taps = _taps(stack, width, shape.taps)
         self.decay_bias, self.log_rates = Table(stack, {"dt_bias": (width,)}), Table(stack, {"A_log": (heads,)})
         self.norm = Norm(stack, "o_norm", shape.dim, config.norm_eps)
         self.out = projection(stack, width, {"o_proj": config.hidden})
@@ -31,10 +33,12 @@ class DeltaAttention(nnx.Module):
         plan, states, scratch = step.recurrence, memory.pool.states, memory.pool.scratch
         assert plan and states and scratch and scratch.log is not None
         where, dim, width = (at.stack, step.count, step.kernels), self.shape.dim, self.up.outputs
-        ends = [3 * width, 3 * width + self.up.shape[1] * dim, self.inputs.outputs - self.heads]
-        qkv, narrow, gates, betas = jnp.split(self.inputs(x, *where), ends, axis=1)
-        widened = self.up.by_head(narrow.reshape(len(x), -1, dim), *where)
-        rows, gates = jnp.concatenate([qkv, widened[:, 0], betas], axis=1), gates if gates.size else widened[:, 1]
+        projected, is_full = self.inputs(x, *where), self.shape.has_full_gate
+        ends = itertools.accumulate([self.up.shape[1] * dim, 3 * width, is_full * width, self.heads])
+        narrow, qkv, gates, betas, _ = jnp.split(projected, list(ends), axis=1)
+        # A matrix by head reads the start of its rows, so one alone needs no slice.
+        widened = self.up.by_head(projected[:, None] if is_full else narrow.reshape(len(x), 2, dim), *where)
+        rows, gates = jnp.concatenate([qkv, widened[:, 0], betas], axis=1), gates if is_full else widened[:, 1]
 
         joined, history, log = plan.join(rows, states.history, scratch.log, at.recurrent)
         queries, keys, values = (self._convolve(joined, plan.windows, part * width, at.stack) for part in range(3))
@@ -50,13 +54,25 @@ class DeltaAttention(nnx.Module):
     def _convolve(self, joined: jax.Array, windows: jax.Array, start: int, layer: jax.Array) -> jax.Array:
         """[E, heads, dim], of the columns from `start`."""
         own = slice(start, start + self.heads * self.shape.dim)
-        terms = [joined[rows, own] * self.taps[layer][own, tap] for tap, rows in enumerate(windows)]
+        terms = [joined[rows, own] * self.taps[layer, tap, own] for tap, rows in enumerate(windows)]
         return jax.nn.silu(sum(terms[1:], terms[0])).astype(joined.dtype).reshape(-1, self.heads, self.shape.dim)
 
     def _log_decays(self, projected: jax.Array, layer: jax.Array) -> jax.Array:
         biased = (projected + self.decay_bias[layer]).reshape(len(projected), self.heads, -1)
         rates, floor = jnp.exp(self.log_rates[layer])[:, None], self.shape.floor
         return -rates * jax.nn.softplus(biased) if floor is None else floor * jax.nn.sigmoid(rates * biased)
+
+
+def _taps(stack: Stack, width: Shard, taps: int) -> Table:
+    """[taps, channels], which is not as published: a GPU then reads each tap in one piece."""
+    table = Table(stack, {f"{part}_conv1d.weight": (width, taps) for part in "qkv"})
+    table.source = replace(table.source, to_groups=_transposed)
+    table.values.set_value(jax.eval_shape(_transposed, table.values.get_value()))
+    return table
+
+
+def _transposed(matrices: jax.Array) -> jax.Array:
+    return matrices.mT
 
 
 def _side_by_side(stack: Stack, names: list[str], inputs: int, outputs: Shard) -> Linear:
