@@ -15,8 +15,8 @@ from pathlib import Path
 from ..kernels.weights import Storage, Weights
 from ..model.decoder import Decoder
 from ..model.layers.parameters import Role
-from .folder import MANIFEST, SHARD_INDEX, SMALL_FILES, UNFINISHED, read_config, read_json
-from .opening import open_with_mtp
+from .folder import MANIFEST, SHARD_INDEX, SMALL_FILES, UNFINISHED, read_config, read_json, read_vision
+from .opening import open_tower, open_with_mtp
 from .orbax import group_into_parts, write_checkpoint
 from .quantise import requantise
 from .stored import Checkpoint, expected_tensors, input_gains
@@ -50,10 +50,19 @@ def convert(source: Path, destination: Path, wanted: Mapping[Role, Storage], adv
         stored, storage = checkpoint[name], wanted.get(role, checkpoint[name].storage)
         converted[name] = dataclasses.replace(stored, storage=storage, read=functools.partial(read, name, storage))
 
-    parts = group_into_parts(converted)
+    parts = group_into_parts(converted | _tower(source))
     with _unfinished(destination):
         _copy_small_files(source, destination)
         write_checkpoint(destination, parts)
+
+
+def _tower(source: Path) -> Checkpoint:
+    """As it is stored."""
+    try:
+        return open_tower(source, vision) if (vision := read_vision(source)) else {}
+    except ValueError as error:
+        log.warning("Converting without the vision tower, so the result will read no images: %s", error)
+        return {}
 
 
 @contextlib.contextmanager

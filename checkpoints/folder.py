@@ -8,6 +8,8 @@ from ..model.config import Config, Head
 from ..model.drafts.configs import parse_head
 from ..model.families import parse_config
 from ..model.fields import Fields
+from ..model.vision.config import Vision
+from ..model.vision.families import parse_vision
 
 SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 SHARD_INDEX, ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
@@ -76,6 +78,10 @@ def read_config(model: Path, layers: int | None = None) -> Config:
         return parse_config(raw, layers)
     except ValueError as error:
         raise ValueError(f"{config_path(model)}: {error}") from error
+
+
+def read_vision(model: Path) -> Vision | None:
+    return parse_vision(read_json(config_path(model)))
 
 
 def read_head(folder: Path, target: Config) -> Head:

@@ -8,7 +8,9 @@ from ..kernels.weights import FP8_BLOCK
 from .shards import Raw
 
 RENAMES = {
-    r"^(model\.)?language_model\.": "",
+    r"^(model\.)?(language|text)_model\.": "",
+    r"^(?=visual\.)": "model.",
+    r"^model\.(?=vision_tower\.|mm_projector\.)": "",
     r"^(?=(layers|blocks|embed_tokens|norm)\.)": "model.",
     r"^model\.blocks\.": "model.layers.",  # transformers gives K2.5's layers the name of its vision tower's
     r"block_sparse_moe\.router\.(layer\.)?": "mlp.gate.",
@@ -21,6 +23,7 @@ RENAMES = {
     r"\.forget_gate\.": ".",  # this and the next are transformers' names in memory
     r"\.(attn|ffn)_hc\.": r".hc_\1_",
 }
+VISION = re.compile(r"(model\.)?(visual|vision_tower|vision_model|connector|mm_projector|multi_modal_projector)\..*")
 STACKED = re.compile(r"(.*\.mlp\.experts\.)(gate_up|down)_proj(|_scale_inv)")
 
 
@@ -43,6 +46,9 @@ def _standard_shapes(name: str, raw: Raw) -> dict[str, Raw]:
     """The decay's rates and the convolutions' taps are stored with axes of one, which are dropped."""
     if name.endswith(".A_log"):
         return {name: replace(raw, shape=(math.prod(raw.shape),))}
+    if len(raw.shape) > 2 and VISION.fullmatch(name):  # a table of positions, or a convolution: a matrix either way
+        cut = -1 if ".pos_emb." in name else 1
+        return {name: replace(raw, shape=(math.prod(raw.shape[:cut]), math.prod(raw.shape[cut:])))}
     if not (name.endswith("conv1d.weight") and len(raw.shape) == 3 and raw.shape[1] == 1):
         return _unstack(name, raw)
     channels, _, taps = raw.shape

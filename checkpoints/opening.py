@@ -9,7 +9,10 @@ from pathlib import Path
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.drafts.configs import DRAFT
+from ..model.vision.config import Vision
+from ..model.vision.tower import Tower
 from .folder import MANIFEST
+from .names import VISION
 from .orbax import open_converted
 from .published import open_published
 from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors, layer_of
@@ -17,7 +20,6 @@ from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors, layer_of
 log = logging.getLogger(__name__)
 
 NOT_NEEDED = {
-    "vision": re.compile(r"(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector)\..*"),
     "stored rotary frequencies": re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"),
     "scales for activations or the cache": re.compile(
         r".*[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)"
@@ -38,7 +40,7 @@ def open_checkpoint(folder: Path, config: Config) -> Checkpoint:
     for name in (name for name in shapes if name.endswith(".A_log") and name in found):
         found[name] = replace(found[name], shape=min(found[name].shape, shapes[name]))  # K3 pads its heads to 128
     needed = _pick(folder, found, shapes)
-    _report_unused(folder, sorted(found.keys() - needed.keys()), config)
+    _report_unused(folder, sorted(name for name in found.keys() - needed.keys() if not VISION.fullmatch(name)), config)
     return needed
 
 
@@ -65,6 +67,18 @@ def open_head(folder: Path, config: Config) -> tuple[Checkpoint, Config]:
     needed = _pick(folder, found, shapes)
     _report_unused(folder, sorted(found.keys() - needed.keys()), config)
     return needed, config
+
+
+def open_tower(folder: Path, vision: Vision) -> Checkpoint:
+    """Apart from the rest, as a model serves text whatever is wrong with these."""
+    shapes, is_converted = (
+        {name: shape for name, shape, _ in expected_tensors(Tower(vision))},
+        (folder / MANIFEST).exists(),
+    )
+    found = open_converted(folder) if is_converted else open_published(folder, shapes, only=VISION)
+    if not found.keys() & shapes.keys():
+        raise ValueError("the checkpoint has none of its tensors" + "; convert it again to keep them" * is_converted)
+    return _pick(folder, found, shapes)
 
 
 class _Everything:

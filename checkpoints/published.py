@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import re
 from collections.abc import Container
 from pathlib import Path
 
@@ -28,15 +29,15 @@ UNSUPPORTED = {  # by how a name ends
 }
 
 
-def open_published(folder: Path, needed: Container[str]) -> Checkpoint:
-    """All its tensors. Those that are not `needed` are not looked into, so they may be in any format."""
+def open_published(folder: Path, needed: Container[str], only: re.Pattern | None = None) -> Checkpoint:
+    """All its tensors, or `only` some. Those that are not `needed` are not looked into, so may be in any format."""
 
     def is_needed(name: str) -> bool:
         """Or it is a part of a matrix that is."""
         return name in needed or f"{name.rpartition('.')[0]}.weight" in needed
 
     is_symmetric = bool(read_quantisation(folder))  # or it would have been refused
-    raws = standard_tensors(read_headers(folder, lambda name: is_needed(standard_name(name))))
+    raws = standard_tensors(read_headers(folder, lambda name: is_needed(standard_name(name)), only))
     checkpoint: Checkpoint = {}
     for name in [name for name in raws if is_needed(name)]:
         ending = name.rpartition(".")[2]

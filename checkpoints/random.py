@@ -1,6 +1,7 @@
 """Random weights for any config, for experiments. They are made in their final format, so nothing is quantised."""
 
 import functools
+import re
 import zlib
 from collections.abc import Mapping
 
@@ -12,6 +13,8 @@ from ..kernels.weights import COLUMNS_PER_VALUE, FOUR_BITS, INT4_GROUP, Storage,
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.layers.parameters import Role
+from ..model.vision.config import Vision
+from ..model.vision.tower import Tower
 from .stored import HEAD, Checkpoint, Stored, expected_tensors, layer_of, stack_of_one
 
 NOISE_LENGTH = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -36,9 +39,16 @@ def _is_left_plain(name: str, config: Config) -> bool:
     return ".indexer." in name or any(kind.is_recurrent for kind in config.layers[layer_of(name) :][:1])
 
 
+def random_tower(vision: Vision) -> Checkpoint:
+    return {
+        name: Stored(shape, "bfloat16", "random weights", functools.partial(_make, name, shape, "bfloat16"))
+        for name, shape, _ in expected_tensors(Tower(vision))
+    }
+
+
 def _make(name: str, shape: tuple[int, ...], storage: Storage, rows: range, columns: range = range(0)) -> Weights:
     if len(shape) == 1:
-        return stack_of_one(np.full(len(rows), name.endswith("norm.weight"), ml_dtypes.bfloat16))
+        return stack_of_one(np.full(len(rows), bool(re.search(r"norm\d?\.weight$", name)), ml_dtypes.bfloat16))
     width = len(columns) + -len(columns) % INT4_GROUP if storage in FOUR_BITS else len(columns)
     abstract, size = _abstract((len(rows), width), storage), shape[1] ** -0.5
     first = zlib.crc32(name.encode()) + columns.start // COLUMNS_PER_VALUE[abstract.format]

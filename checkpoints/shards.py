@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,14 +40,17 @@ class Raw:
         return [replace(self, offset=self.offset + index * size, size=size, shape=shape) for index in range(count)]
 
 
-def read_headers(folder: Path, is_needed: Callable[[str], bool]) -> dict[str, Raw]:
-    """A file may be absent if the index puts nothing in it that is needed."""
+def read_headers(folder: Path, is_needed: Callable[[str], bool], only: re.Pattern | None = None) -> dict[str, Raw]:
+    """A file may be absent if the index puts nothing in it that is needed. `only` spares the reading of the rest."""
     index, tensors = read_index(folder), {}
-    for file in shard_names(folder):
+    files = sorted({index[name] for name in index if only.fullmatch(name)}) if only and index else shard_names(folder)
+    for file in files:
         path = folder / file
         if index and not path.exists() and not any(is_needed(name) for name in index if index[name] == file):
             continue
         for name, raw in _read_header(path).items():
+            if only and not only.fullmatch(name):
+                continue
             if name not in tensors or index.get(name) == file:  # a later upload may have replaced an earlier copy
                 tensors[name] = raw
             elif name not in index:

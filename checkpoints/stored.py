@@ -12,7 +12,6 @@ from flax import nnx
 
 from ..kernels.weights import Format, Storage, Weights
 from ..model.config import Config
-from ..model.decoder import Decoder
 from ..model.drafts.configs import DRAFT
 from ..model.layers.parameters import Linear, Role, Table
 
@@ -61,7 +60,7 @@ def linears(decoder: nnx.Module) -> list[Linear]:
     return [holder for holder in holders(decoder) if isinstance(holder, Linear)]
 
 
-def expected_tensors(decoder: Decoder) -> Iterator[tuple[str, tuple[int, ...], Role]]:
+def expected_tensors(decoder: nnx.Module) -> Iterator[tuple[str, tuple[int, ...], Role]]:
     for source in (holder.source for holder in holders(decoder)):
         for layer, expert in np.ndindex(len(source.stack.prefixes), source.experts.size):
             for name, (_, cuts) in zip(source.names(layer, expert), source.parts, strict=True):
@@ -115,6 +114,12 @@ def drafter_identity(checkpoint: Checkpoint, config: Config) -> str:
     head = config.head
     own = {name: stored for name, stored in checkpoint.items() if head and name.startswith(head.prefix)}
     return f"{_hash(own)} {head.taps}" + " mixed" * head.taps_mix if head else ""
+
+
+def tower_identity(tensors: Checkpoint) -> str:
+    """The same of a vision tower. It takes in the matrices outside its layers, which are often trained alone."""
+    outside = sorted(name for name in tensors if not re.search(r"\.(blocks|layers)\.", name))
+    return _hash(tensors, *outside) if tensors else "none"
 
 
 def _hash(checkpoint: Checkpoint, *more: str) -> str:

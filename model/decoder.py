@@ -22,6 +22,7 @@ from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
 from .layers.residual import Stream, connect
 from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step, index_heads
+from .vision.tower import Tower
 
 LONGEST_PERIOD = 8  # layers
 
@@ -77,17 +78,25 @@ class Decoder(nnx.Module):
         self.drafter = head and (DSpark if head.block else Eagle if head.taps else Mtp)(
             head, config.vocab, layout, dtype
         )
+        self.tower: Tower | None = nnx.data(None)  # given to the share that is served, if there is room for it
 
     @property
     def cache(self) -> CacheSpec:
         return CacheSpec.of(self.config, self.layout, self.kv_dtype, self.dtype)
 
     def __call__(
-        self, tokens: jax.Array, batch: Batch, pool: Pool, kernels: Kernels, may_write: jax.Array | None = None
+        self,
+        tokens: jax.Array,
+        batch: Batch,
+        pool: Pool,
+        kernels: Kernels,
+        may_write: jax.Array | None = None,
+        seen: jax.Array | None = None,
     ) -> Passed:
         """Appends the batch's tokens [T] to the pool.
 
         A sequence that `may_write` [S] denies leaves the pool as it is, and its results mean nothing.
+        A negative token is of an image: its embedding is row ~token of `seen`.
         """
         config, order = self.config, self.order
         step, taps = (
@@ -95,6 +104,8 @@ class Decoder(nnx.Module):
             config.head.taps if config.head else (),
         )
         embeddings = self._embed(tokens) * config.embedding_scale
+        if seen is not None:
+            embeddings = jnp.where(tokens[:, None] < 0, seen[jnp.maximum(~tokens, 0)], embeddings)
         memory = self._memory(config, pool._replace(draft=None), len(tokens))
         carry = Carry(self.residual.start(embeddings), memory, jnp.zeros(len(order), jnp.int32))
         inputs = {0: embeddings}  # by layer

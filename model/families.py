@@ -9,8 +9,8 @@ from .fields import Fields
 from .layers.rope import latent_logit_gain, parse_rope
 
 LATENT_FAMILIES = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "kimi_k25")
-FAMILIES = ("glm4_moe", "granitemoe", "llama", *LATENT_FAMILIES, *hybrids.FAMILIES)
-WRAPPERS = ("glm5_next", "kimi_k25", "kimi_k3", "kimi_k31")  # the decoder's fields are in text_config
+FAMILIES = ("glm4_moe", "granitemoe", "idefics3", "llama", *LATENT_FAMILIES, *hybrids.FAMILIES)
+WRAPPERS = ("glm5_next", "idefics3", "kimi_k25", "kimi_k3", "kimi_k31")  # the decoder's fields are in text_config
 
 # What transformers takes for a field that a config leaves out, where that is not the same in every family.
 DEEPSEEK = {"first_k_dense_replace": 3, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
@@ -34,6 +34,8 @@ def parse_config(raw: Any, layers: int | None = None) -> Config:
     if family not in FAMILIES:
         raise ValueError(f"model_type {family!r} is not supported; Ascua serves {', '.join(sorted(FAMILIES))}")
     own = fields.section("text_config") if family in WRAPPERS else fields
+    if family == "idefics3":  # SmolVLM
+        own.require(model_type=(family := "llama"))
     fields = Fields({**DEFAULTS.get(family, {}), **own.given}, "the config")
     is_hybrid = family in hybrids.FAMILIES
     if family in hybrids.KIMI:

@@ -32,7 +32,9 @@ class AbsentReplica:
         if missing := offline.missing_packages():
             raise ValueError(f"--compile needs {' and '.join(missing)}, which the test extra installs")
         self.limits, self._layers = candidate.footprint.limits, len(candidate.decoder.config.layers)
-        self._head_bytes = size_of(nnx.state(candidate.decoder.drafter)) if candidate.decoder.drafter else 0
+        drafter, tower, images = candidate.decoder.drafter, candidate.decoder.tower, self.limits.images
+        self._unread_bytes = sum(size_of(nnx.state(each)) for each in (drafter, tower) if each)
+        self._unread_bytes += size_of(tower.shapes(images.max_patches, images.block, 0)) if tower and images else 0
         absent = offline.absent_devices(gpu, machine.devices // machine.per_host, machine.per_host)
         self._compiler = Compiler(Programs(candidate.decoder, kernels, self.limits), Devices(absent, candidate.mesh.dp))
 
@@ -46,6 +48,10 @@ class AbsentReplica:
         programs = self._compiler.prefill_step(self._bucket(tokens))
         return self._step({name: each for name, each in programs.items() if name in EVERY_STEP}, tokens)
 
+    def encoding(self) -> dict[str, int]:
+        """The temporary bytes of each of the tower's programs."""
+        return {name: _compile(each)[0].temporary_bytes for name, each in self._compiler.encoding_step().items()}
+
     def _bucket(self, tokens: int) -> int:
         return next(bucket for bucket in self.limits.token_buckets if bucket >= min(tokens, self.limits.step_tokens))
 
@@ -58,8 +64,8 @@ class AbsentReplica:
         of_model = [report for name, report in reports.items() if name in ("forward", *OF_HEAD)]
         memory, temporary = _memory(reports["forward"]), max(report.temporary_bytes for report in of_model)
         made = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in map(_memory, of_model))
-        # A program's arguments are only those that it uses, so the forward pass lacks the head's weights.
-        kept = memory.argument_size_in_bytes + self._head_bytes + made
+        # A program's arguments are only those that it uses, so the forward pass lacks the head's and the tower's.
+        kept = memory.argument_size_in_bytes + self._unread_bytes + made
         return {
             "tokens": self._bucket(tokens) * self.limits.ranks,
             "temp_bytes_per_gpu": temporary,

@@ -40,6 +40,19 @@ KIMI = LATENT | {
     "rope_theta": 50_000,
     "rope_scaling": YARN | {"beta_fast": 32},
 }
+MOON_VIT = {
+    "patch_size": 14,
+    "init_pos_emb_height": 64,
+    "init_pos_emb_width": 64,
+    "vt_hidden_size": 1152,
+    "vt_intermediate_size": 4304,
+    "vt_num_attention_heads": 16,
+    "vt_num_hidden_layers": 27,
+}
+K3_VIT = MOON_VIT | {"vt_hidden_size": 1024, "vt_intermediate_size": 4096, "vt_num_attention_heads": 12}
+K3_VIT |= {"qkv_hidden_size": 1536}
+GLM_VIT = {"depth": 24, "hidden_size": 1024, "num_heads": 16, "intermediate_size": 4096}
+GLM_VIT |= {"projection_intermediate_size": 10_240}
 KIMI_K2 = KIMI | {"rope_scaling": YARN | {"beta_fast": 1}}
 KIMI_EAGLE = KIMI_K2 | {  # a draft head: one dense layer of K2's widths
     "architectures": ["Eagle3DeepseekV2ForCausalLM"],
@@ -172,15 +185,21 @@ GLM_5_3_FLASH = LATENT | {
     "max_position_embeddings": 2**20,
 }
 
+
+def _seeing(family: str, text: dict[str, Any], tower: dict[str, Any]) -> dict[str, Any]:
+    return {"model_type": family, "text_config": text, "vision_config": tower}
+
+
+KIMI_K2_5 = _seeing("kimi_k25", KIMI | INT4, MOON_VIT)
 KNOWN: dict[str, dict[str, Any]] = {
     "moonshotai/Kimi-K2-Instruct-0905": KIMI_K2 | FP8,
     "moonshotai/Kimi-K2-Thinking": KIMI_K2 | INT4,
-    "moonshotai/Kimi-K2.5": KIMI | INT4,
-    "moonshotai/Kimi-K2.6": KIMI | INT4,
-    "moonshotai/Kimi-K2.7-Code": KIMI | INT4,
+    "moonshotai/Kimi-K2.5": KIMI_K2_5,
+    "moonshotai/Kimi-K2.6": KIMI_K2_5,
+    "moonshotai/Kimi-K2.7-Code": KIMI_K2_5,
     "moonshotai/Kimi-Linear-48B-A3B-Instruct": KIMI_LINEAR,
-    "moonshotai/Kimi-K3": KIMI_K3 | MXFP4,
-    "moonshotai/Kimi-K3.1-Pro": KIMI_K3 | {"dsa_config": K3_INDEXER} | MXFP4,
+    "moonshotai/Kimi-K3": _seeing("kimi_k3", KIMI_K3 | MXFP4, K3_VIT),
+    "moonshotai/Kimi-K3.1-Pro": _seeing("kimi_k31", KIMI_K3 | {"dsa_config": K3_INDEXER} | MXFP4, K3_VIT),
     "zai-org/GLM-4.5-Air": GLM_4_5_AIR,
     "zai-org/GLM-4.7": GLM_4_7,
     "zai-org/GLM-5": GLM_5,
@@ -190,7 +209,7 @@ KNOWN: dict[str, dict[str, Any]] = {
     "zai-org/GLM-5.2-FP8": GLM_5_2 | FP8,
     "zai-org/GLM-5.3": GLM_5_2 | FP8,
     "zai-org/GLM-5.3-BF16": GLM_5_2,
-    "zai-org/GLM-5.3-Flash": {"model_type": "glm5_next", "text_config": GLM_5_3_FLASH} | FP8,
+    "zai-org/GLM-5.3-Flash": _seeing("glm5_next", GLM_5_3_FLASH | FP8, GLM_VIT),
 }
 
 

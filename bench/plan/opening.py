@@ -1,7 +1,9 @@
 """The decoder that `serve` would run, as shapes, whether or not its weights are here."""
 
+import contextlib
 import json
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from ...model.decoder import Decoder
 from ...server.engine.options import DRAFTERS, Options
 from ...server.engine.planner.machine import Machine
 from ...server.engine.process.opening import add_head, choose_head, decoder_of, open_tensors, with_head
+from ...server.engine.process.seeing import Sight, open_sight
 from .known import known_config
 
 
@@ -19,11 +22,7 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
 
     The text says why `auto` passed over the MTP layer, if it did.
     """
-    with tempfile.TemporaryDirectory() as scratch:
-        if not Path(model).expanduser().exists() and (known := known_config(model)):
-            (folder := Path(scratch, "config.json")).write_text(json.dumps(known))
-        else:
-            folder = find_model(model, may_be_config=True)
+    with _found(model) as folder:
         config, own = read_config(folder, options.layers), replace(options, random_weights=_lacks(folder, options))
         if options.speculate in DRAFTERS:
             return choose_head(folder, with_head(config, own), own, machine, kernels)[1:]
@@ -31,6 +30,21 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
     head = find_model(options.speculate, may_be_config=True, is_head=True)
     config, own = replace(config, head=read_head(head, config)), replace(options, random_weights=_lacks(head, options))
     return decoder_of(*add_head(tensors, head, config, own), options), ""
+
+
+def describe_sight(model: str, options: Options) -> Sight:
+    with _found(model) as folder:
+        return open_sight(folder, replace(options, random_weights=_lacks(folder, options)))
+
+
+@contextlib.contextmanager
+def _found(model: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        if not Path(model).expanduser().exists() and (known := known_config(model)):
+            (folder := Path(scratch, "config.json")).write_text(json.dumps(known))
+        else:
+            folder = find_model(model, may_be_config=True)
+        yield folder
 
 
 def _lacks(folder: Path, options: Options) -> bool:

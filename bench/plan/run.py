@@ -10,6 +10,7 @@ from ...kernels import hopper, offline, portable
 from ...model.decoder import Decoder
 from ...model.drafts.configs import DRAFT
 from ...model.layers.parameters import Linear, Table
+from ...server.engine.messages import NO_TOWER
 from ...server.engine.options import Options
 from ...server.engine.plan import Limits
 from ...server.engine.planner.drafts import drafts_of, estimate_drafting
@@ -17,9 +18,10 @@ from ...server.engine.planner.machine import Machine, suppose_machine
 from ...server.engine.planner.memory import own_size, weight_copies
 from ...server.engine.planner.meshes import Candidate, Planner
 from ...server.engine.planner.roofline import TYPICAL_CONTEXT, TYPICAL_PROMPT
+from ...server.engine.process.summary import describe_images
 from ...sharding.mesh import MOST_DEVICES, fewest_devices, fixes_devices
 from .compiled import AbsentReplica
-from .opening import describe
+from .opening import describe, describe_sight
 
 Json = dict[str, Any]
 
@@ -56,6 +58,8 @@ def plan(model: str, options: Options, question: Question) -> Json:
     context = question.input_tokens + question.output_tokens
     whole, why_not_mtp = describe(model, options, machine, kernels)
     ranked = Planner(whole, options, machine, kernels, context, question.input_tokens).rank()
+    sight = describe_sight(model, options)
+    ranked, image_limits = zip(*(sight.add_to(each, options, machine) for each in ranked), strict=True)
     best = ranked[0]
     answer = {"model": model, "gpu": question.gpu, "gpus": gpus, "kernels": kernels.name} | _summary(best, question)
     answer |= {name: answer["estimate"] and answer["estimate"][name] for name in ("ttft_seconds", "breakdown")}
@@ -63,6 +67,7 @@ def plan(model: str, options: Options, question: Question) -> Json:
     answer |= {"budget_bytes_per_gpu": machine.budget, "bytes_per_gpu": _bytes_by_kind(best)}
     answer |= {"kv_copies": best.decoder.cache.copies, "tensors": _tensors(best.decoder)}
     answer |= {"speculation": _speculation(best, why_not_mtp, machine, question.acceptance_length)}
+    answer |= {"images": None if image_limits[0] == NO_TOWER else describe_images(best, image_limits[0])}
     if question.compile and answer["fits"]:
         answer |= _compile(AbsentReplica(best, kernels, machine, question.gpu), machine)
     return answer | {"meshes": [_summary(each, question) for each in ranked]}
@@ -111,7 +116,7 @@ def _summary(candidate: Candidate, question: Question) -> Json:
 
 def _bytes_by_kind(candidate: Candidate) -> dict[str, int]:
     decoder, sizes = candidate.decoder, Counter[str]()
-    for holder in holders(decoder):
+    for holder in _of_text(decoder):
         name = _name(holder, decoder)
         kind = (
             "attention"
@@ -122,6 +127,8 @@ def _bytes_by_kind(candidate: Candidate) -> dict[str, int]:
         )
         kind = "experts" if holder.source.role == "experts" else kind
         sizes["draft head" if _is_of_head(holder, decoder) else kind] += own_size(holder)
+    if decoder.tower:
+        sizes["vision tower"] = sum(map(own_size, holders(decoder.tower)))
     states = {"states": candidate.footprint.states} if candidate.footprint.states else {}
     return (
         dict(sizes.most_common())
@@ -132,7 +139,7 @@ def _bytes_by_kind(candidate: Candidate) -> dict[str, int]:
 
 def _tensors(decoder: Decoder) -> list[Json]:
     rows: dict[tuple[str, str], Json] = {}
-    for holder in holders(decoder):
+    for holder in _of_text(decoder):
         source, storage = (
             holder.source,
             holder.storage if isinstance(holder, Linear) else holder.values.get_value().dtype.name,
@@ -150,6 +157,12 @@ def _tensors(decoder: Decoder) -> list[Json]:
             }
             rows.setdefault((name, storage), row)
     return list(rows.values())
+
+
+def _of_text(decoder: Decoder) -> list[Linear | Table]:
+    """Every device has all of the tower's."""
+    of_tower = holders(decoder.tower) if decoder.tower else []
+    return [holder for holder in holders(decoder) if holder not in of_tower]
 
 
 def _is_of_head(holder: Linear | Table, decoder: Decoder) -> bool:
@@ -181,4 +194,5 @@ def _compile(replica: AbsentReplica, machine: Machine) -> Json:
         "submissions_per_step": sum(steps["decode"]["submissions"].values()),
         "collectives": [{"step": phase} | each for phase, step in steps.items() for each in step.pop("collectives")],
         "steps": steps,
+        "tower_temp_bytes_per_gpu": replica.encoding() if limits.images else {},
     }

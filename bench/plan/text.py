@@ -16,6 +16,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     if plan["snapshots"]:
         print(f"It has recurrent state for {plan['max_running']} requests, and {plan['snapshots']} snapshots.")
     print(_drafter(plan["speculation"]))
+    if plan["fits"] and plan["images"]:
+        print(f"Images: {plan['images']}.")
     sizes = plan["bytes_per_gpu"] | {"allowed": plan["budget_bytes_per_gpu"]}
     print_table("On each GPU", ["Kind", "GiB"], [(kind, _gib(size)) for kind, size in sizes.items()])
     headings = ["Tensor", "Format", "Shape", "On each GPU", "Split over", "Copies"]
@@ -24,6 +26,8 @@ def print_plan(plan: dict[str, Any]) -> None:
         names = ("temp_bytes_per_gpu", "in_place_bytes_per_gpu", "total_bytes_per_gpu")
         rows = [(phase, step["tokens"], *(_gib(step[name]) for name in names)) for phase, step in steps.items()]
         print_table("Compiled, in GiB on each GPU", ["Step", "Tokens", "Temporary", "Updated in place", "Total"], rows)
+        if tower := plan["tower_temp_bytes_per_gpu"]:
+            print(f"\nThe vision tower's programs need {_gib(max(tower.values()))} GiB of temporary memory.")
         rows = [(c["step"], c["kind"], c["by"], f"{c['bytes']:,}", c["count"]) for c in plan["collectives"]]
         print_table("Collectives", ["Step", "Kind", "By", "Bytes", "Count"], rows)
         launches, submissions = plan["launches_per_layer"], plan["submissions_per_step"]

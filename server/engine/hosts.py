@@ -62,7 +62,7 @@ class Hosts:
 
     def send_plan(self, plan: StepPlan) -> None:
         if self._channel:
-            self._channel.send(plan)
+            self._channel.send(plan.for_followers())
 
     def follow(self, start: Callable[[StepPlan], Callable[[], Any]], wants_drain: Callable[[], bool]) -> None:
         """Runs the leader's plans until it has no more."""

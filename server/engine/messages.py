@@ -12,6 +12,7 @@ MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 64
 MAX_DRAFTS = 31
 FALLBACKS = ("none_offered", "unreachable", "refused", "timeout", "damaged")  # why a decode pool prefilled by itself
+NO_TOWER = "this model does not read images"
 TIER_FAULTS = ("damaged", "full", "failed", "timeout", "dropped")
 
 # timeout: never left the queue. failed: the logits were not finite. corrupt: a page's tag was not as expected.
@@ -130,7 +131,7 @@ class Capacity:
     transfer_port: int = 0
     lookahead: int = 0  # as in Limits
     max_patches: int = 0  # of one Image, with its padding. 0 if images are not served
-    image_limit: str = "this model does not read images"  # why that is 0, or less than the publisher's limit; else ""
+    image_limit: str = NO_TOWER  # why that is 0, or less than the publisher's limit; else ""
 
 
 @dataclass
@@ -157,6 +158,7 @@ class Stats:
     generated_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    encoded_images: int = 0
     tag_mismatches: int = 0
     transferred_tokens: int = 0
     fallbacks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(FALLBACKS, 0))

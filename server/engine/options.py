@@ -88,6 +88,7 @@ class Options:
     random_weights: bool = _option(
         bool, False, "read no weights, for experiments; MODEL may then be a bare config.json"
     )
+    language_model_only: bool = _option(bool, False, "load no vision tower, and refuse images")
     no_prefix_cache: bool = _option(
         bool, False, "share no pages between requests", "--no-enable-prefix-caching", "--disable-radix-cache"
     )

@@ -38,6 +38,33 @@ TIER_SNAPSHOTS = 2  # likewise
 SCORED_ROWS = 64  # prompt rows whose logits exist at once
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageLimits:
+    """Of the whole replica. model/vision/tower.py explains sweeps and blocks."""
+
+    patch: int  # as in Vision, like the next two
+    merge: int
+    layers: int
+    max_patches: int
+    block: int  # patches
+    kept: int  # tokens whose embeddings the devices hold
+    costs: dict[str, float]  # of a block in each sweep, as tokens of a prompt on every rank
+    key_cost: float  # that attending adds for each of the image's patches
+
+    @functools.cached_property
+    def sweeps(self) -> list[tuple[str, int]]:
+        """Each with its layer."""
+        layers = [(sweep, layer) for layer in range(self.layers) for sweep in ("project", "attend")]
+        return [("embed", 0), *layers, ("merge", 0)]
+
+    @property
+    def block_tokens(self) -> int:
+        return self.block // self.merge**2
+
+    def cost(self, sweep: str, patches: int) -> float:
+        return self.costs[sweep] + self.key_cost * patches * (sweep == "attend")
+
+
 @dataclass(frozen=True)
 class Limits:
     """The sizes that programs are compiled for. Pages, slots and tokens are per rank."""
@@ -61,6 +88,7 @@ class Limits:
     head_drafts: int = 0  # how many of those a draft head makes. Any more are from n-grams
     head_rows: int = 0  # that it writes for them, after those of the kept tokens
     lookahead: int = 0  # 1 if a draft head's rows make a page depend on the token that follows it
+    images: ImageLimits | None = None
 
     @functools.cached_property
     def token_buckets(self) -> list[int]:
@@ -128,7 +156,7 @@ class Upload(NamedTuple):
     A sequence with no tokens here is decoding: its last token, its drafts and its length are in its slot.
     """
 
-    tokens: Any  # [T]: the chunks of prompts
+    tokens: Any  # [T]: the chunks of prompts. An image's are negative: ~row, among the embeddings that are kept
     token_starts: Any  # [S + 1]
     row_starts: Any  # [S + 1]: among sampled rows. A prompt's last chunk has one, and decoding one more for each draft
     chunk_ends: Any  # [S]: the context's length after a chunk
@@ -156,6 +184,15 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Encode:
+    """One block of a sweep over an image. All ranks share it."""
+
+    sweep: str
+    order: np.ndarray  # a tower's Block; and to merge, the row that keeps each token's embedding
+    pixels: bytes = b""  # to embed. Only the leader has them
+
+
+@dataclass(frozen=True)
 class StepPlan:
     """Read-only once made: the device may read its arrays long after the host has moved on."""
 
@@ -174,6 +211,13 @@ class StepPlan:
     imports: tuple[Move, ...]  # before the forward pass
     exports: tuple[Move, ...]  # after it, and after a draft head's layer
     saves: tuple[Move, ...] = ()  # before all else. Their uploads are [ranks, 2, block_pages]: pages or -1, and tags
+    encodes: tuple[Encode, ...] = ()  # before the forward pass
+
+    def for_followers(self) -> "StepPlan":
+        """Pixels are too large for the hosts' channel."""
+        return (
+            replace(self, encodes=tuple(replace(each, pixels=b"") for each in self.encodes)) if self.encodes else self
+        )
 
     def through_every_stage(self) -> "StepPlan":
         """For warm-up: the same step, with all the programs of sampling."""
@@ -200,3 +244,4 @@ class StepResult(NamedTuple):
     scored: list[Ranked]  # one for each of the plan's blocks
     load: np.ndarray | None = None  # [devices, layers]: the rows that experts had, if the programs count them
     draft_logits: np.ndarray | None = None  # [ranks, drafts, requests, vocab], if the programs show them
+    encoded: np.ndarray | None = None  # only to wait for, or steps that just encode would pile up on the device

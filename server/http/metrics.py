@@ -141,6 +141,7 @@ class Metrics:
             (counter, "vllm:prefix_cache_hits", "Prompt tokens found in the cache", stats.cached_tokens),
             (counter, "ascua:page_tag_mismatches", "Requests aborted by the page check", stats.tag_mismatches),
             (counter, "ascua:transferred_tokens", "Tokens whose pages went between pools", stats.transferred_tokens),
+            (counter, "ascua:encoded_images", "Images or tiles that the tower encoded", stats.encoded_images),
             (counter, "vllm:num_preemptions", "Times that a request gave up its pages", stats.preemptions),
             (counter, "vllm:spec_decode_num_drafts", "Times that a request verified drafts", sum(runs)),
             (counter, "vllm:spec_decode_num_draft_tokens", "Drafted tokens that were verified", stats.draft_tokens),

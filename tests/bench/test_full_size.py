@@ -31,10 +31,14 @@ MARKS = dict.fromkeys(CASES, pytest.mark.slow) | {"glm in fp8": pytest.mark.exha
 MOST_LAUNCHES, MOST_SUBMISSIONS = {KIMI: 30, GLM: 34}, 10
 
 
+def text_config(model):
+    return known_config(model).get("text_config") or known_config(model)
+
+
 @functools.cache
 def planned(case):
     model, gpu, options = CASES[case]
-    context = known_config(model)["max_position_embeddings"]
+    context = text_config(model)["max_position_embeddings"]
     sizes = {"max_context": context, "max_running": 256, "max_step_tokens": 8192}
     options = Options(kv_dtype="fp8", speculate="ngram", **sizes, **options)
     return plan(model, options, Question(gpu, compile=True))
@@ -42,7 +46,7 @@ def planned(case):
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=mark) for case, mark in MARKS.items()])
 def test_decode_and_prefill_compile_and_fit(case):
-    answer, config = planned(case), known_config(CASES[case][0])
+    answer, config = planned(case), text_config(CASES[case][0])
     assert answer["fits"], answer["why_not"]
     assert case != "kimi on h200" or answer["kv_tokens"] >= 8_000_000
     assert answer["steps"]["decode"]["temp_bytes_per_gpu"] < 10**9
@@ -135,7 +139,7 @@ def test_the_planner_knows_the_launches(step):
 
 @pytest.mark.parametrize("step", PREFILLS)
 def test_a_prefill_layer_writes_at_most_one_array_with_a_row_for_each_choice(step):
-    config = known_config(step.model)
+    config = text_config(step.model)
     choices, hidden = step.tokens * config["num_experts_per_tok"], config["hidden_size"]
 
     def is_wide(sizes):

@@ -8,7 +8,7 @@ from ascua.bench.plan.known import KIMI_EAGLE, KNOWN
 from ascua.bench.plan.run import Question, plan
 from ascua.bench.plan.text import print_plan
 from ascua.checkpoints.convert import convert
-from ascua.checkpoints.folder import read_config, read_quantisation
+from ascua.checkpoints.folder import read_config, read_quantisation, read_vision
 from ascua.server.engine.options import Options
 from ascua.server.engine.planner.memory import GIB
 from support.live import COMMAND
@@ -23,6 +23,7 @@ def test_a_known_model_is_the_published_one(tmp_path, name):
     (ours := tmp_path / "config.json").write_text(json.dumps(KNOWN[name]))
     theirs = config_path(name.split("/")[1])
     assert read_quantisation(ours) == read_quantisation(theirs)
+    assert read_vision(ours) == read_vision(theirs)
     assert vars(read_config(ours)) | {"family": None} == vars(read_config(theirs)) | {"family": None}  # K2.5 wraps K2
 
 

@@ -105,7 +105,7 @@ def test_what_is_skipped_is_said(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     decoder = load(releases.write_release(tmp_path, "kimi-k2.5"), layers=1)
     assert decoder.order == (0,)
-    assert "2 of vision; 122 of layers that are not run" in caplog.text
+    assert "Tensors not loaded: 122 of layers that are not run" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -13,8 +13,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from ascua.checkpoints.describe import describe_decoder
-from ascua.checkpoints.folder import SHARD_INDEX, read_config
-from ascua.checkpoints.opening import open_checkpoint, open_with_mtp
+from ascua.checkpoints.folder import SHARD_INDEX, read_config, read_vision
+from ascua.checkpoints.opening import open_checkpoint, open_tower, open_with_mtp
 from support import releases, tiny
 from support.published import DATA, config_path, needs_data
 
@@ -178,13 +178,15 @@ def test_a_real_list_of_tensors_opens(tmp_path, caplog, config, tensors, storage
     assert (len(checkpoint), decoder.stacks[-1].mlp.routed.down.storage, caplog.text) == (count, storage, "")
 
 
-def counted(name, config):
+def counted(name, config, only=""):
     """As `listed`, from a list that gives the count of each kind of tensor, and N for a layer's or expert's number."""
     layers, flags = list(enumerate(config.layers)), ("is_recurrent", "has_experts")
     kinds = [[n for n, kind in layers if getattr(kind, has) == it] for has in flags for it in (True, False)]
     by_count = {len(numbers): numbers for numbers in [*kinds, range(len(layers))]}
     for line in (DATA / "newer" / "tensors" / f"{name}.tsv").read_text().splitlines()[1:]:
         pattern, count, dtype, shape = line.split("\t")
+        if not re.search(only, pattern):
+            continue
         spans = [range(config.routing.experts)] * (".experts.N." in pattern)
         if pattern.count(".N.") > len(spans):
             repeats = int(count) // math.prod(map(len, spans))
@@ -192,6 +194,15 @@ def counted(name, config):
         names = [pattern.replace(".N.", ".{}.").format(*numbers) for numbers in itertools.product(*spans)]
         assert len(names) == int(count)
         yield from ((name, dtype, json.loads(shape)) for name in names)
+
+
+@needs_data
+@pytest.mark.parametrize(("name", "count"), [("Kimi-K2.5", 335), ("Kimi-K3", 168), ("GLM-5.3-Flash", 347)])
+def test_a_real_tower_opens_with_all_of_its_tensors(tmp_path, name, count):
+    (tmp_path / "config.json").write_bytes(config_path(name).read_bytes())
+    tensors = listed(name) if name == "Kimi-K2.5" else counted(name, read_config(tmp_path), "vis(ual|ion)|mm_proj")
+    write_hollow(tmp_path, own := [each for each in tensors if re.search("vis(ual|ion)|mm_projector", each[0])])
+    assert len(open_tower(tmp_path, read_vision(tmp_path))) == len(own) == count
 
 
 @needs_data

@@ -41,10 +41,10 @@ TEXTS = [
 ]
 
 
-def continue_greedily(model, prompt):
+def continue_greedily(model, prompt, steps=CONTINUATION):
     """The prompt and its greedy continuation, with each later token's log-probability and the best one's."""
     tokens = list(prompt)
-    for _ in range(CONTINUATION):
+    for _ in range(steps):
         logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
         tokens.append(int(logprobs[-1].argmax()))
     return {

@@ -61,6 +61,6 @@ def limits_of(decoder, gibibytes=4, on_cpu=True, **options):
 def forward_step(decoder, kernels, limits, tokens):
     """A function, and its arguments, of which the first three are to be donated."""
     programs = Programs(decoder, kernels, limits)
-    pool, token_ids, tables, _ = jax.eval_shape(programs.empty_state)
+    pool, token_ids, tables, *_ = jax.eval_shape(programs.empty_state)
     upload = jax.ShapeDtypeStruct((1, sum(limits.upload_sizes(tokens))), jnp.int32)
-    return functools.partial(programs.forward, tokens), (pool, token_ids, tables, programs.weight_shapes, upload)
+    return functools.partial(programs.forward, tokens), (pool, token_ids, tables, programs.weight_shapes, None, upload)

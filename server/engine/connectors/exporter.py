@@ -12,7 +12,7 @@ from ..messages import Request
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .blocks import Holdings
-from .messages import VERSION, Ask, Drop, Failed, Landed, Ready
+from .messages import IMAGES_VERSION, TOWER, VERSION, Ask, Drop, Failed, Landed, Ready
 from .transport import Peer, Transport
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,7 @@ class Exporter(KVConnector):
         request = Request(
             id=next(self._ids),
             prompt=ask.tokens + [ask.following] * limits.lookahead,
+            images=ask.images,
             max_tokens=0,
             scope=ask.scope,
             session=ask.session,
@@ -106,13 +107,16 @@ class Exporter(KVConnector):
         self._exports[ask.key] = _Export(sequence, sequence.outgoing, peer)
 
     def _refusal(self, ask: Ask) -> str | None:
-        if ask.version != VERSION:
+        if ask.version != (IMAGES_VERSION if ask.images else VERSION):
             return (
                 f"the pools' releases differ: transfers are version {VERSION} for prefill, but {ask.version} for decode"
             )
         for name, ours in self._identity.items():
-            if (theirs := ask.identity.get(name)) != ours:
+            if (theirs := ask.identity.get(name)) != ours and (name != TOWER or ask.images):
                 return f"the pools serve different models: {name} is {ours} for prefill, but {theirs} for decode"
+        images = self._scheduler.limits.images
+        if images and any(each.tokens * images.merge**2 > images.max_patches for each in ask.images):
+            return f"an image is over the prefill pool's limit of {images.max_patches} patches"
         if len(ask.tokens) + self._scheduler.limits.lookahead > (most := self._scheduler.limits.max_context):
             return f"the prompt is longer than the prefill pool's context of {most} tokens"
 

@@ -11,10 +11,12 @@ from ..kv_cache.connector import KVConnector
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .blocks import Holdings
-from .messages import LEADER, VERSION, Ask, Drop, Failed, Fetch, Landed, Ready
-from .transport import FROZEN_SECONDS, Peer, Transport
+from .messages import IMAGES_VERSION, LEADER, VERSION, Ask, Drop, Failed, Fetch, Landed, Ready
+from .transport import FROZEN_SECONDS, MOST_FRAME_BYTES, Peer, Transport
 
 log = logging.getLogger(__name__)
+
+MOST_PIXEL_BYTES = MOST_FRAME_BYTES * 7 // 8  # the rest of an Ask is for its tokens
 
 
 @dataclass
@@ -76,12 +78,24 @@ class Importer(KVConnector):
         if not request.prefill:
             self._scheduler.totals.fallbacks["none_offered"] += 1
             return None
+        images = tuple(each for each in request.images if each.start < end * limits.page_size + limits.lookahead)
+        if sum(len(each.pixels) for each in images) > MOST_PIXEL_BYTES:
+            self._fall_back(request.prefill, "refused", f"its images take over {MOST_PIXEL_BYTES // 2**20} MiB")
+            return None
         transfer = Transfer(first, end, secrets.token_bytes(16), awaits_snapshot=bool(limits.snapshots))
         self._imports[transfer.key] = _Import(sequence, transfer, self._scheduler.clock() + self._seconds)
         wanted = sequence.tokens(0, end * limits.page_size).tolist(), first, limits.block_pages, self._kv_dtype
         (following,) = sequence.tokens(end * limits.page_size, end * limits.page_size + 1)
         ask = Ask(
-            transfer.key, self._identity, request.scope, request.session, request.is_queued, *wanted, VERSION, following
+            transfer.key,
+            self._identity,
+            request.scope,
+            request.session,
+            request.is_queued,
+            *wanted,
+            IMAGES_VERSION if images else VERSION,
+            following,
+            images,
         )
         self._transport.send(request.prefill, ask)
         return transfer
@@ -105,11 +119,14 @@ class Importer(KVConnector):
         """The request keeps the pages that it has, and computes the rest here."""
         if own.sequence.incoming is own.transfer:
             own.sequence.incoming = None
-            self._scheduler.totals.fallbacks[kind] += 1
-            complaint = f"Prefilling here, and not at {own.sequence.request.prefill}: {reason}"
-            log.log(logging.DEBUG if complaint == self._last_complaint else logging.WARNING, complaint)
-            self._last_complaint = complaint
+            self._fall_back(own.sequence.request.prefill, kind, reason)
         self._close(own, Failed(own.transfer.key, kind, reason))
+
+    def _fall_back(self, pool: str, kind: str, reason: str) -> None:
+        self._scheduler.totals.fallbacks[kind] += 1
+        complaint = f"Prefilling here, and not at {pool}: {reason}"
+        log.log(logging.DEBUG if complaint == self._last_complaint else logging.WARNING, complaint)
+        self._last_complaint = complaint
 
     def _close(self, own: _Import, failed: Failed) -> None:
         del self._imports[failed.key]

@@ -7,8 +7,12 @@ that an older pool would misread takes a new VERSION.
 
 import msgspec
 
+from ..messages import Image
+
 Heads = tuple[int, int]  # a range of KV heads; (0, 1) where all heads share one row
 VERSION = 1
+IMAGES_VERSION = 2  # of an Ask that has any: a pool that knows none would take their placeholders for text
+TOWER = "the vision tower"  # in an identity. It need only match for such an Ask
 LEADER = ""  # in place of the address of a pool's own leader
 
 
@@ -29,6 +33,7 @@ class Ask(Message):
     kv_dtype: str
     version: int = 1
     following: int = 0  # the token after those pages, for a draft head's last row
+    images: tuple[Image, ...] = ()
 
 
 class Ready(Message):

@@ -195,7 +195,7 @@ class KVCacheManager:
         place, digests, size = sequence.stamped, sequence.digests, self.limits.page_size
         if place == len(digests):
             tokens = sequence.tokens(place * size, (place + 1) * size + self.limits.lookahead)
-            digests.append(next_digest(digests, sequence.request.scope, tokens))
+            digests.append(next_digest(digests, sequence.request.scope, tokens, place * size, sequence.request.images))
         self.updates.filled[digests[place]] = sequence.pages[place]
         sequence.stamped += 1
         return stamp_of(digests[place])

@@ -17,8 +17,10 @@ from ....model.drafts import ngram
 from ....model.layers.experts import MLP
 from ....model.layers.parameters import Linear, Source, Table
 from ....model.step import attention_heads, expanded_heads
+from ....model.vision.config import Matrix
+from ....model.vision.tower import Tower, key_tile
 from ..options import Options
-from ..plan import PAGES_COLUMN, SCORED_ROWS, TIER_BLOCKS, TIER_SNAPSHOTS, Limits
+from ..plan import PAGES_COLUMN, SCORED_ROWS, TIER_BLOCKS, TIER_SNAPSHOTS, ImageLimits, Limits
 from .machine import Machine
 
 GIB = 2**30
@@ -49,7 +51,7 @@ class Footprint:
         return self.limits.ranks * self.limits.pages * self.limits.page_size
 
 
-def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
+def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
     """The options count the whole replica, and each dp rank gets an equal part."""
     config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
     head_drafts, block = options.head_drafts(config.head), config.head and config.head.block
@@ -72,6 +74,7 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         head_drafts=head_drafts,
         head_rows=head_drafts and head_drafts + (block.lag if block else -1),
         lookahead=int(bool(config.head) and not block),
+        images=images,
     )
     page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(decoder.cache.shapes(1))
     tier_page = size_of(decoder.cache.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
@@ -79,6 +82,7 @@ def measure(decoder: Decoder, options: Options, machine: Machine) -> Footprint:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
         limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // (tier_page or whole_page), most)))
     weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
+    working += image_bytes(decoder.tower, images) if decoder.tower and images else 0
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
     working += 4 * TIER_BLOCKS * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
@@ -173,6 +177,20 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
         blocks = limits.slots * limits.head_rows * (max(mlp, attention) + carried + 8 * config.vocab) + 2 * logits
     # Sampling starts once the forward pass has ended.
     return max(forward, blocks, 4 * logits, 2 * logits + lookup) + 2 * logits + 4 * tables
+
+
+def image_bytes(tower: Tower, images: ImageLimits) -> int:
+    """The workspace, the kept embeddings, an image's pixels, and an upper estimate of a block's activations."""
+    vision, rows = tower.vision, images.block // tower.devices
+    matrices = [each for each in (vision.qkv, *vision.mlp, *vision.projector) if isinstance(each, Matrix)]
+    widest = max(len(each.names) * each.outputs for each in matrices)
+    largest = max(len(each.names) * each.outputs * each.inputs for each in matrices)  # which may be copied
+    own = rows * (3 * vision.heads * key_tile(images.block) + 3 * widest + 16 * vision.width)
+    gathered = images.block * 4 * vision.out.inputs + images.block_tokens * vision.hidden
+    pixels = (images.max_patches + images.block) * 3 * images.patch**2
+    return (
+        size_of(tower.shapes(images.max_patches, images.block, images.kept)) + pixels + 4 * (own + gathered + largest)
+    )
 
 
 def weight_copies(source: Source, part: int) -> int:

@@ -9,7 +9,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from ..messages import Capacity, Output
+from ..messages import NO_TOWER, Capacity, Output
 from ..plan import StepPlan, StepResult
 from ..scheduler.masks import MaskQuery
 from ..scheduler.scheduler import Scheduler
@@ -40,9 +40,14 @@ class EngineCore:
     """For one thread at a time, but for `defer`."""
 
     def __init__(
-        self, scheduler: Scheduler, device: Device, announce: Callable[[StepPlan], None] | None = None
+        self,
+        scheduler: Scheduler,
+        device: Device,
+        announce: Callable[[StepPlan], None] | None = None,
+        image_limit: str = NO_TOWER,
     ) -> None:
-        """`announce` gives each plan to the other hosts."""
+        """`announce` gives each plan to the other hosts. `image_limit` is Capacity's."""
+        self._image_limit = image_limit
         self.scheduler, self._device, self._announce = scheduler, device, announce
         self.ask_for_masks: Callable[[list[MaskQuery]], None] = Matchers(self.deliver_masks).ask
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -63,6 +68,8 @@ class EngineCore:
             limits.ranks,
             limits.role,
             lookahead=limits.lookahead,
+            max_patches=limits.images.max_patches if limits.images else 0,
+            image_limit=self._image_limit,
         )
 
     @property

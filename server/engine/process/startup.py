@@ -14,7 +14,7 @@ from flax import nnx
 from .... import __version__
 from ....checkpoints.folder import fetch_weights, read_config
 from ....checkpoints.load import fill_decoder
-from ....checkpoints.stored import Checkpoint, drafter_identity, fingerprint, identity, linears
+from ....checkpoints.stored import Checkpoint, drafter_identity, fingerprint, identity, linears, tower_identity
 from ....kernels.backend import Kernels
 from ....kernels.check import Needs
 from ....kernels.choose import choose_kernels, hopper_kernels, verified
@@ -40,7 +40,8 @@ from ..tiers.opening import Stores
 from .core import EngineCore
 from .graphs import compile_graphs, wants_graphs
 from .opening import activation_dtype, check_draft_travels, open_to_serve, with_head
-from .summary import log_summary
+from .seeing import open_sight
+from .summary import log_images, log_summary
 from .warm_up import time_steps, warm_up
 
 if TYPE_CHECKING:
@@ -54,11 +55,11 @@ OWN_TO_A_HOST = ("coordinator", "host_index", "join_timeout", "transfer_host", "
 def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tuple[EngineCore, int]:
     """The leader's engine, once every program has run, and the port at which it listens for transfers."""
     started, stores = time.monotonic(), Stores(options) if options.tiers else None
-    runner, step_seconds, pools = start_runner(model, folder, options, hosts, stores)
+    runner, step_seconds, image_limit, pools = start_runner(model, folder, options, hosts, stores)
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
-    core = EngineCore(scheduler, runner, hosts.send_plan)
+    core = EngineCore(scheduler, runner, hosts.send_plan, image_limit)
     if pools:
         scheduler.connect(pools.lead(scheduler, core.defer))
     if stores:
@@ -68,8 +69,8 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
 
 def start_runner(
     model: str, folder: Path, options: Options, hosts: Hosts, stores: Stores | None = None
-) -> tuple[Runner, np.ndarray, "PoolLink | None"]:
-    """Also gives what its steps take."""
+) -> tuple[Runner, np.ndarray, str, "PoolLink | None"]:
+    """Also gives what its steps take, and what limits its images."""
     config = with_head(read_config(folder, options.layers), options)
     machine = start_machine(config, options, hosts)
     allowed_meshes(config, options, machine)
@@ -80,21 +81,30 @@ def start_runner(
         hosts.agree({"the weights' fingerprint": fingerprint(checkpoint)})
     chosen, kernels = choose_mesh(whole, options, machine, hosts, kernels)
     hosts.agree({"the kernels": "cpu" if kernels.name.startswith("cpu") else kernels.name})
+    chosen, image_limit = (sight := open_sight(folder, options)).add_to(chosen, options, machine)
+    tower = sight.tensors if chosen.decoder.tower else {}
+    if hosts.count > 1:
+        hosts.agree({"the vision tower": tower_identity(tower), "the limits of images": chosen.footprint.limits.images})
     if options.role != "both":
         check_draft_travels(chosen.decoder.cache)
     if stores:
-        stores.suit(checkpoint, whole)
+        stores.suit(checkpoint | tower, whole)
     log_summary(chosen, kernels, machine, options)
-    runner = load_runner(checkpoint, chosen, kernels, graphs=wants_graphs(options, kernels))
+    log_images(chosen, image_limit)
+    runner = load_runner(checkpoint | tower, chosen, kernels, graphs=wants_graphs(options, kernels))
     warm_up(runner, hosts)
     step_seconds = time_steps(runner)
     if options.role == "both":
-        return runner, step_seconds, None
+        return runner, step_seconds, image_limit, None
 
+    from ..connectors.messages import TOWER
     from ..connectors.pools import PoolLink  # a bare GPU machine need not have its libraries
 
-    identities = identity(checkpoint, whole.config), drafter_identity(checkpoint, whole.config)
-    return runner, step_seconds, PoolLink(runner, chosen.decoder, *identities, options, hosts)
+    identities = (
+        identity(checkpoint, whole.config) | {TOWER: tower_identity(tower)},
+        drafter_identity(checkpoint, whole.config),
+    )
+    return runner, step_seconds, image_limit, PoolLink(runner, chosen.decoder, *identities, options, hosts)
 
 
 def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:

@@ -4,15 +4,17 @@ import logging
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from ....checkpoints.stored import holders, linears
 from ....kernels.backend import Kernels
 from ....model.decoder import Decoder
 from ....model.layers.parameters import Role
 from ....sharding.mesh import fixes_devices
+from ..messages import NO_TOWER
 from ..options import Options
 from ..planner.machine import Machine
-from ..planner.memory import GIB, own_size, weight_copies
+from ..planner.memory import GIB, image_bytes, own_size, size_of, weight_copies
 from ..planner.meshes import Candidate
 
 log = logging.getLogger(__name__)
@@ -55,14 +57,29 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
         log.info("Speculation: off%s", ", as a prefill pool does not decode" * (options.speculate != "off"))
 
 
+def log_images(chosen: Candidate, limit: str) -> None:
+    if limit != NO_TOWER:
+        log.info("Images: %s", describe_images(chosen, limit))
+
+
+def describe_images(chosen: Candidate, limit: str) -> str:
+    tower, images = chosen.decoder.tower, chosen.footprint.limits.images
+    if not (tower and images):
+        return f"refused, as {limit}"
+    size = (size_of(nnx.state(tower)) + image_bytes(tower, images)) / GIB
+    return f"up to {images.max_patches} patches each, in {size:.2f} GiB of every device" + f"; {limit}" * bool(limit)
+
+
 def describe_copies(decoder: Decoder) -> str:
     """All that more than one device holds."""
     names, size = set(), 0
+    of_tower = holders(decoder.tower) if decoder.tower else []
     for holder in holders(decoder):
         rows = [cuts[0].share for _, cuts in holder.source.parts]
         for part, (name, _) in enumerate(holder.source.parts):
             if weight_copies(holder.source, part) > 1:
-                names.add("norms" if "norm" in name else name.rpartition(".")[0].rpartition(".")[2] or name)
+                own = "norms" if "norm" in name else name.rpartition(".")[0].rpartition(".")[2] or name
+                names.add("the vision tower" if holder in of_tower else own)
                 size += own_size(holder) * rows[part] / sum(rows)
     weights = f"{size / GIB:.2f} GiB of each device's weights ({', '.join(sorted(names))})"
     return weights + (f"; the KV cache, {decoder.cache.copies} times" if decoder.cache.copies > 1 else "")

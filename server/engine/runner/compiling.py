@@ -1,5 +1,6 @@
 """Compiles, from shapes alone, everything that a plan can ask for: it follows warm-up's plans through step.py."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from ..plan import Move, StepPlan
 from ..scheduler.packing import fit
 from .programs import Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, decode_plans, padding_plans, padding_step, run_forward, run_sampling, shapes_of
+from .step import Blocks, decode_plans, padding_plans, padding_step, run_encoding, run_forward, run_sampling, shapes_of
 
 Key = tuple[str, int]  # a name, and a bucket or other variant
 Compiled = dict[Key, Any]
@@ -46,6 +47,11 @@ class Compiler:
     def compile_graphs(self) -> Compiled:
         """The programs of decode steps again, each as one CUDA graph."""
         return self._kept(graphs=True)
+
+    def encoding_step(self) -> dict[str, Program]:
+        """The tower's programs."""
+        plan = dataclasses.replace(padding_step(self._limits, 0, 0), encodes=padding_plans(self._limits)[0].encodes)
+        return self._collect(plan, graph=False)
 
     def _collect(self, plan: StepPlan, graph: bool) -> dict[str, Program]:
         found: dict[str, Program] = {}
@@ -106,6 +112,7 @@ class Compiler:
         blocks = Blocks(block, lambda *_: None, block, lambda *_: None)
         for plan in plans:
             masks = devices.shapes(jax.ShapeDtypeStruct((limits.ranks, plan.rows, limits.mask_words), jnp.int32))
+            run_encoding(run, plan, limits, devices.shapes)
             run_sampling(run, plan, blocks, *run_forward(run, plan, blocks), masks)
 
     def _shape(self, argument: Any) -> Any:

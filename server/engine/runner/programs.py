@@ -18,6 +18,7 @@ from ....model import sampling
 from ....model.decoder import Decoder, Drafted
 from ....model.recurrence import States
 from ....model.step import Pool, context_group
+from ....model.vision.tower import Block, Tower, Workspace
 from ....sharding.split import EVERY_AXIS
 from .. import plan
 from ..messages import MAX_TOP_LOGPROBS
@@ -47,19 +48,25 @@ class Programs:
         self.kernels, self.limits, self.cache, self._count_load = kernels, limits, decoder.cache, count_load
         self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.devices
         self._group = context_group(decoder.config, decoder.layout)
+        tower, images = decoder.tower, limits.images
+        self._vision = tower and tower.vision
+        self._image_shapes = (
+            tower.shapes(images.max_patches, images.block, images.kept) if tower and images else (None, None)
+        )
         # All that decides what they compile to: the first for every program, and the second for the model's.
         self.key = inspect.getmembers(type(self), inspect.isfunction), kernels, limits
-        model = decoder.config, decoder.layout, decoder.dtype, decoder.kv_dtype, decoder.order
+        model = decoder.config, decoder.layout, decoder.dtype, decoder.kv_dtype, decoder.order, self._vision
         self.model_key = model, self.weight_shapes, str(self._structure), count_load, self.shows_drafts
 
     @program(of_model=True)
-    def empty_state(self) -> tuple[Pool, jax.Array, Tables, jax.Array]:
+    def empty_state(self) -> tuple[Pool, jax.Array, Tables, jax.Array, Workspace | None, jax.Array | None]:
         """All of DeviceState but the weights."""
         limits = self.limits
         token_ids = jnp.zeros((limits.pages, limits.page_size), jnp.int32)
         history = jnp.zeros((limits.slots, limits.vocab), jnp.int32)
         pool = self.cache.empty(limits.pages, limits.states, limits.slots, 1 + limits.drafts)
-        return pool, token_ids, Tables.empty(limits), history
+        images = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self._image_shapes)
+        return pool, token_ids, Tables.empty(limits), history, *images
 
     @program("tables")
     def write(self, tables: Tables, writes: jax.Array) -> tuple[Tables, None]:
@@ -70,9 +77,37 @@ class Programs:
         own = self._own(upload)
         return history.at[own[0]].set(own[1:], mode="drop"), None
 
-    @program("pool token_ids tables", reads="weights", sized=True, of_model=True)
+    @program("workspace", reads="weights", of_model=True)
+    def embed_patches(
+        self, workspace: Workspace, weights: Leaves, order: jax.Array, pixels: jax.Array
+    ) -> tuple[Workspace, jax.Array]:
+        return self._tower(weights).embed(workspace, Block(*order), self._from_first_device(pixels)), order
+
+    @program("workspace", reads="weights", of_model=True)
+    def project_patches(self, workspace: Workspace, weights: Leaves, order: jax.Array) -> tuple[Workspace, jax.Array]:
+        return self._tower(weights).project(workspace, Block(*order)), order
+
+    @program("workspace", reads="weights", of_model=True)
+    def attend_patches(self, workspace: Workspace, weights: Leaves, order: jax.Array) -> tuple[Workspace, jax.Array]:
+        return self._tower(weights).attend(workspace, Block(*order)), order
+
+    @program("seen", reads="workspace weights", of_model=True)
+    def merge_patches(
+        self, seen: jax.Array, workspace: Workspace, weights: Leaves, order: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        block, rows = jnp.split(order, [len(Block._fields)])
+        return seen.at[rows].set(self._tower(weights).merge(workspace, Block(*block)), mode="drop"), block
+
+    @program("pool token_ids tables", reads="weights seen", sized=True, of_model=True)
     def forward(
-        self, bucket: int, pool: Pool, token_ids: jax.Array, tables: Tables, weights: Leaves, upload: jax.Array
+        self,
+        bucket: int,
+        pool: Pool,
+        token_ids: jax.Array,
+        tables: Tables,
+        weights: Leaves,
+        seen: jax.Array | None,
+        upload: jax.Array,
     ) -> tuple[Pool, jax.Array, Tables, Forward]:
         """It fills pages, but advances no request."""
         step = self.limits.unpack(self._own(upload), bucket)
@@ -80,7 +115,8 @@ class Programs:
         tokens, batch, rows, sources = make_inputs(step, tables, self.limits)
         tables, tags_match = self._guard(tables, step, batch)
         tables = recurrent.advance(tables, batch, tags_match) if batch.states else tables
-        hidden, pool, load, states = self._decoder(weights)(tokens, batch, pool, self.kernels, may_write=tags_match)
+        hidden, pool, load, states = self._decoder(weights)(tokens, batch, pool, self.kernels, tags_match, seen)
+        tokens = jnp.where(tokens < 0, self._vision.placeholder, tokens) if self._vision else tokens  # for drafts
         places = jnp.divmod(batch.places(len(token_ids), tags_match), self.limits.page_size)
         token_ids = token_ids.at[places].set(tokens, mode="drop")
         spans = batch.query_starts, batch.context_lengths, batch.slots
@@ -106,8 +142,7 @@ class Programs:
 
     @program()
     def mask(self, logits: jax.Array, masks: jax.Array) -> jax.Array:
-        """Only the first device has the masks, and the others zeros: they are too large for the hosts' channel."""
-        return sampling.mask(logits, self._own(lax.psum(masks, EVERY_AXIS) if self._devices > 1 else masks))
+        return sampling.mask(logits, self._own(self._from_first_device(masks)))
 
     @program(reads="tables")
     def keep_top_k(self, tables: Tables, logits: jax.Array, rows: jax.Array) -> jax.Array:
@@ -213,6 +248,10 @@ class Programs:
         tables, tags_match = tables.check(step.slots, self.limits.pages_for(batch.context_lengths))
         return tables.stamp(step.stamps), tags_match
 
+    def _from_first_device(self, upload: jax.Array) -> jax.Array:
+        """The others were given zeros, as masks and pixels are too large for the hosts' channel."""
+        return lax.psum(upload, EVERY_AXIS) if self._devices > 1 else upload
+
     def _of_all_devices(self, result: jax.Array) -> jax.Array:
         return lax.all_gather(result, EVERY_AXIS) if self._devices > 1 else result[None]
 
@@ -225,6 +264,11 @@ class Programs:
 
     def _decoder(self, weights: Leaves) -> Decoder:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, weights))
+
+    def _tower(self, weights: Leaves) -> Tower:
+        tower = self._decoder(weights).tower
+        assert tower
+        return tower
 
 
 def _first(rows: jax.Array, logits: jax.Array) -> Rows:

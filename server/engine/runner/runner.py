@@ -12,7 +12,7 @@ from ..plan import Move, StepPlan, StepResult
 from .compiling import Compiled
 from .programs import Leaves, Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, run_forward, run_sampling, shapes_of
+from .step import Blocks, run_encoding, run_forward, run_sampling, shapes_of
 
 
 class Runner:
@@ -45,7 +45,9 @@ class Runner:
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
         """Sends a step to the device and returns at once. A masked one then needs `sample`, before anything else."""
         sent: list[Callable[[], StepResult]] = []
-        self._unsampled = sent, plan, *run_forward(self._run, plan, self.blocks)
+        encoded = run_encoding(self._run, plan, self.limits, self.on_first_device)
+        result, *begun = run_forward(self._run, plan, self.blocks)
+        self._unsampled = sent, plan, result if encoded is None else result._replace(encoded=encoded), *begun
         if not plan.is_masked:
             self.sample(None)
         return lambda: sent[0]()

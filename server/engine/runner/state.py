@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ....model.step import Pool
+from ....model.vision.tower import Workspace
 from .tables import Tables
 
 
@@ -15,6 +16,8 @@ class DeviceState(NamedTuple):
     token_ids: jax.Array  # [pages, page size], for drafts. They never travel, as whoever loads a page has its tokens
     tables: Tables
     history: jax.Array  # [slots, vocab], as sampling.adjust reads it; stale unless the request has a penalty
+    workspace: Workspace | None = None  # with a tower, like the next
+    seen: jax.Array | None = None  # [tokens, hidden]: the embeddings of the latest images
 
 
 class Signature(NamedTuple):

@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ....model.cache import CacheSpec
-from ..plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, Ranked, StepPlan, StepResult
+from ..plan import SCORED_ROWS, SPILLED_WRITES, Encode, ImageLimits, Limits, Move, Ranked, StepPlan, StepResult
 from ..scheduler.batch import BatchBuilder
 from ..scheduler.packing import pack
 from .moving import KV_DTYPES
@@ -30,6 +31,19 @@ def shapes_of(move: Move, cache: CacheSpec, limits: Limits) -> Any:
     """Of its block, on one device."""
     cache = cache.whole if move.is_tiered else cache
     return cache.state.block() if move.is_snapshot and cache.state else cache.shapes(limits.block_pages)
+
+
+def run_encoding(run: Run, plan: StepPlan, limits: Limits, on_first_device: Callable[[Any], Any]) -> Any:
+    """Gives something that is ready once it has ended."""
+    images, done = limits.images, None
+    for each in plan.encodes:
+        assert images
+        shape, pixels = (images.block, images.patch**2, 3), []
+        if each.sweep == "embed":
+            given = np.ndarray(shape, np.uint8, each.pixels) if each.pixels else jax.ShapeDtypeStruct(shape, np.uint8)
+            pixels.append(on_first_device(given))
+        done = run(f"{each.sweep}_patches", 0, each.order, *pixels)
+    return done
 
 
 def run_forward(run: Run, plan: StepPlan, blocks: Blocks) -> tuple[StepResult, Forward | None, Any]:
@@ -117,9 +131,16 @@ def padding_plans(limits: Limits) -> list[StepPlan]:
         imports=(moves[:1] + snapshot) * (limits.role == "decode") + loads,
         exports=(moves + snapshot) * (limits.role == "prefill"),
         saves=tuple(move if move.is_snapshot else dataclasses.replace(move, upload=no_pages) for move in loads),
+        encodes=_padding_encodes(limits.images) if limits.images else (),
     )
     steps, scored = _every_bucket(limits, limits.token_buckets), (filled(-1, SCORED_ROWS, 2),)
     return [bulky, *(dataclasses.replace(plan, scored=scored) for plan in steps)]
+
+
+def _padding_encodes(images: ImageLimits) -> tuple[Encode, ...]:
+    """Of an image of one token, whose embedding is not kept."""
+    block, rows = [0, 0, images.merge, images.merge], [images.kept] * images.block_tokens
+    return tuple(Encode(sweep, np.array(block + rows * (sweep == "merge"), np.int32)) for sweep in images.costs)
 
 
 def _every_bucket(limits: Limits, token_buckets: list[int]) -> list[StepPlan]:

@@ -8,13 +8,15 @@ import numpy as np
 
 from ..kv_cache.manager import Block, Save
 from ..kv_cache.snapshots import Snapshot
-from ..plan import SCORED_ROWS, SPILLED_WRITES, Limits, Move, StepPlan, Upload
+from ..plan import SCORED_ROWS, SPILLED_WRITES, Encode, Limits, Move, StepPlan, Upload
 from .batch import BatchBuilder
 
 Numbers = Sequence[int] | np.ndarray  # unsigned, in 32 bits
 
 
-def pack(batches: list[BatchBuilder], limits: Limits, least_tokens: int = 0) -> StepPlan:
+def pack(
+    batches: list[BatchBuilder], limits: Limits, least_tokens: int = 0, encodes: tuple[Encode, ...] = ()
+) -> StepPlan:
     bucket = fit(max(least_tokens, *(batch.size for batch in batches)), [0, *limits.token_buckets])
     sizes, parts, spilled, rows = Upload._make(limits.upload_sizes(bucket)), [], [], 0
     for batch in batches:
@@ -52,6 +54,7 @@ def pack(batches: list[BatchBuilder], limits: Limits, least_tokens: int = 0) -> 
         imports=tuple(_move(block, limits) for batch in batches for block in batch.cache.imports),
         exports=tuple(_move(block, limits) for batch in batches for block in batch.cache.exports),
         saves=tuple(_save(each, rank, limits) for rank, batch in enumerate(batches) for each in batch.cache.saves),
+        encodes=encodes,
     )
 
 

@@ -10,6 +10,7 @@ from ..plan import Limits
 from ..sequence import Sequence
 from .batch import BatchBuilder
 from .drafts import DraftPolicy
+from .images import ImageEncoder
 
 SHORT_TOKENS = 1024  # new ones, as in most of an agent's turns
 NEIGHBOURS = 8  # the latest of the waiting requests, with which a new one is compared for a shared prefix
@@ -32,7 +33,8 @@ class RankScheduler:
     When pages run out, the last in that order gives way, and later resumes from what the cache has kept.
     """
 
-    def __init__(self, limits: Limits, reuses_prefixes: bool) -> None:
+    def __init__(self, limits: Limits, reuses_prefixes: bool, encoder: ImageEncoder | None = None) -> None:
+        self._encoder = encoder
         self.limits, self.cache = limits, KVCacheManager(limits, reuses_prefixes)
         self.live, self.queued = Lane(), Lane()
         self.admitted_pages = 0  # new ones, since start-up
@@ -84,6 +86,12 @@ class RankScheduler:
         for sequence in lane.running if self.limits.role == "prefill" else ():
             if sequence.outgoing:
                 self.cache.save(sequence, sequence.outgoing)
+
+    def count_ready(self, sequence: Sequence) -> int:
+        """The tokens that a running prompt could compute now."""
+        if sequence.incoming:
+            return 0
+        return self._encoder.count_ready(sequence) if self._encoder else sequence.length - sequence.computed
 
     def add_drafts(self, batch: BatchBuilder, policy: DraftPolicy, *, for_queued: bool) -> None:
         """They take what room is left, and preempt nobody. The device verifies fewer if it has fewer."""
@@ -146,13 +154,14 @@ class RankScheduler:
         def give(sequence: Sequence, most: int) -> bool:
             nonlocal budget, may_admit
             if sequence.slot is None:
-                if not may_admit or self._should_wait(sequence, [*shares, *(p for p in prompts if p.incoming)]):
+                supplied = (each for each in prompts if each.incoming or each.request.images)
+                if not may_admit or self._should_wait(sequence, [*shares, *supplied]):
                     return False
                 if not (may_admit := self._admit(sequence, batch, now)):  # nor may others take what it waits for
                     return False
                 prompts.append(sequence)
             given = shares.get(sequence, 0)
-            if count := 0 if sequence.incoming else min(most, sequence.length - sequence.computed - given):
+            if count := min(most, self.count_ready(sequence) - given):
                 shares[sequence], budget = given + count, budget - count
             return count > 0
 
@@ -165,6 +174,8 @@ class RankScheduler:
         for sequence, count in shares.items():
             batch.add_chunk(sequence, self.cache.snapshots.cut(sequence, count) if self.cache.snapshots else count)
             self.cache.add_chunk(sequence)
+            if self._encoder:
+                self._encoder.substitute(sequence, batch.tokens, len(batch.tokens) - batch.token_starts[-2])
 
     def _should_wait(self, sequence: Sequence, advancing: list[Sequence]) -> bool:
         """For its last token or its mask; or because another is getting the next page that it lacks."""

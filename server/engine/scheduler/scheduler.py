@@ -17,6 +17,7 @@ from ..sequence import Sequence
 from . import masks
 from .batch import BatchBuilder
 from .drafts import DraftPolicy
+from .images import ImageEncoder
 from .masks import MaskQuery
 from .outputs import OutputReader
 from .pacing import Kind, Pacer
@@ -49,9 +50,11 @@ class Scheduler:
     ) -> None:
         """`queue_seconds` is the longest that a request waits for its first step. Drafts need `step_seconds`."""
         self.limits, self.queue_seconds, self.clock = limits, queue_seconds, clock
-        self.ranks = [RankScheduler(limits, reuse_prefixes) for _ in range(limits.ranks)]
         self.sequences: dict[int, Sequence] = {}
         self.totals, self.connector = Stats(accepted_runs=[0] * (1 + limits.drafts)), KVConnector()
+        self._encoder = limits.images and ImageEncoder(limits.images, limits.step_tokens, self.totals)
+        self._seeing: dict[int, Sequence] = {}  # those that have images
+        self.ranks = [RankScheduler(limits, reuse_prefixes, self._encoder) for _ in range(limits.ranks)]
         self.mask_queries: list[MaskQuery] = []  # for the loop to send and clear
         self._placement, self._numbers = Placement(self.ranks), itertools.count()
         self._policy = DraftPolicy(step_seconds, limits) if limits.drafts and step_seconds is not None else None
@@ -71,13 +74,15 @@ class Scheduler:
         ranks, split = [], dict[bytes, list[bytes]]()  # so that the choices of a prompt share its digests
         for request in requests:
             joined = request.digests or joined_digests(
-                request.scope, request.prompt, limits.page_size, limits.lookahead
+                request.scope, request.prompt, limits.page_size, limits.lookahead, request.images
             )
             digests = split[joined] = split.get(joined) or split_digests(joined)
             sequence = self.sequences[request.id] = Sequence(request, next(self._numbers), self.clock(), digests.copy())
             sequence.rank = self._placement.choose(sequence)
             self.ranks[sequence.rank].enqueue(sequence)
             ranks.append(sequence.rank)
+            if request.images:
+                self._seeing[request.id] = sequence
             if request.grammar:
                 self.mask_queries.append(MaskQuery(request.id, request.grammar, [*request.output], []))
         return ranks
@@ -86,6 +91,7 @@ class Scheduler:
         """Forgets a request, if it is still here. Steps already sent compute it in vain."""
         if sequence := self.sequences.pop(id, None):
             sequence.has_ended = True
+            self._seeing.pop(id, None)
             self.ranks[sequence.rank].release(sequence)
             if sequence.request.grammar:
                 self.mask_queries.append(MaskQuery(id, sequence.request.grammar, [], None))
@@ -109,15 +115,19 @@ class Scheduler:
         now, batches = self.clock(), [BatchBuilder(self.limits) for _ in self.ranks]
         pairs = list(zip(self.ranks, batches, strict=True))
         self.connector.begin_step()
+        encoding = self._encode(self.limits.step_tokens, is_queued=False)
         for rank, batch in pairs:
-            rank.schedule(rank.live, batch, self.limits.step_tokens, now)
+            rank.schedule(rank.live, batch, self.limits.step_tokens - encoding, now)
         live = [batch.size for batch in batches]
-        is_prefilling = any(batch.size > sum(batch.rows) for batch in batches)
-        is_streaming = any(live) or any(each.is_late for rank in self.ranks for each in rank.live.running)
+        is_prefilling = encoding > 0 or any(batch.size > sum(batch.rows) for batch in batches)
+        is_streaming = (
+            is_prefilling or any(live) or any(each.is_late for rank in self.ranks for each in rank.live.running)
+        )
         kind, allowed = self._pacer.allow(any(rank.live for rank in self.ranks), is_streaming, is_prefilling, now)
+        encoding = self._encode(allowed, is_queued=True, has_live=is_streaming)
         for rank, batch in pairs:
-            rank.schedule(rank.queued, batch, allowed, now)
-        queued = max(batch.size - tokens for batch, tokens in zip(batches, live, strict=True))
+            rank.schedule(rank.queued, batch, allowed - encoding, now)
+        queued = encoding + max(batch.size - tokens for batch, tokens in zip(batches, live, strict=True))
         is_timed = kind in ("alone", "trial") and any(rank.queued for rank in self.ranks)  # drafts would skew that
         for number, (rank, batch) in enumerate(pairs):
             if self._policy and not is_timed and kind != "gap":
@@ -131,9 +141,10 @@ class Scheduler:
             if batch.cache.kept:
                 self.connector.note_kept(number, batch.cache.kept)
             self.totals.preemptions += batch.preemptions
-        if all(batch.is_empty for batch in batches):
+        encodes = self._encoder.end_step() if self._encoder else ()
+        if not encodes and all(batch.is_empty for batch in batches):
             return None
-        plan = pack(batches, self.limits)
+        plan = pack(batches, self.limits, encodes=encodes)
         self._uncommitted.append(_Step(batches, plan.rows, kind, queued, now))
         return plan
 
@@ -185,6 +196,22 @@ class Scheduler:
             self._pacer.record_first_token(self.clock() - sequence.arrived)
         self.totals.prompt_tokens += len(sequence.request.prompt) + len(sequence.request.output)
         self.totals.cached_tokens += sequence.cached_tokens
+
+    def _encode(self, tokens: int, *, is_queued: bool, has_live: bool = False) -> int:
+        """The tower's part of a lane's tokens: what streams leave, or half of that beside prompts that can go on."""
+        if not (self._encoder and self._seeing):
+            return 0
+        own = (each for each in self._seeing.values() if each.request.is_queued == is_queued and each.slot is not None)
+        if not (prompts := [each for each in own if not (each.is_decoding or each.incoming)]):
+            return 0
+        streams, is_shared = 0, False
+        for rank in self.ranks:
+            lane = rank.lane_of(prompts[0])
+            others = [each for each in lane.running if not each.is_decoding]
+            streams = max(streams, len(lane.running) - len(others))
+            is_shared = is_shared or bool(lane.waiting) or any(map(rank.count_ready, others))
+        share = -(-max(tokens - streams, 0) // (1 + is_shared))
+        return self._encoder.schedule(prompts, share, may_wait=has_live or streams > 0)
 
     def _end_finished(self, outputs: list[Output]) -> list[Output]:
         for output in outputs:

@@ -1,0 +1,1 @@
+"""The tower that turns an image into embeddings."""
