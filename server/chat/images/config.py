@@ -10,11 +10,15 @@ from PIL import Image
 
 from ....checkpoints.folder import read_json
 from ....model.fields import Fields
+from ....model.vision.families import CLIP_DEVIATION, CLIP_MEAN
 from ..tokenizer import Tokenizer
 from .backgrounds import Chessboard, over_white, without_alpha
 from .files import Size
 from .processors import Glm, Idefics, Kimi, Processor
 
+# The engine normalises as each model was published, so a checkpoint that asks for anything else is refused.
+HALVES = {"do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP = {"do_normalize": True, "image_mean": [*CLIP_MEAN], "image_std": [*CLIP_DEVIATION]}
 SHADES = {"white": 255, "black": 0, "gray": 128}
 K3_BOARD = {"pattern": "chessboard", "chessboard_square_size": 8, "chessboard_gray_value": 180}
 K3 = {"media_proc_cfg": {"transparent_bg_config": K3_BOARD, "transparent_bg_fill_stage": "after_resize"}}
@@ -41,8 +45,8 @@ def _kimi(config: Fields, settings: Fields) -> Kimi:
     """Moonshot's own settings are in `media_proc_cfg`. Those outside it are transformers'."""
     is_k3, patch = config.raw["model_type"] != "kimi_k25", config.section("vision_config").count("patch_size", 14)
     own = (Fields(K3, "K3") if is_k3 and not settings.raw else settings).section("media_proc_cfg")
-    own.require(patch_size=patch, merge_kernel_size=2, fixed_output_tokens=None)
-    settings.require(patch_size=patch, merge_size=2, do_resize=True)
+    own.require(patch_size=patch, merge_kernel_size=2, fixed_output_tokens=None, **HALVES)
+    settings.require(patch_size=patch, merge_size=2, do_resize=True, **HALVES)
     board = own.section("transparent_bg_config")
     return Kimi(
         placeholder=config.count("media_placeholder_token_id", config.raw.get("image_token_id", 163605)),
@@ -70,7 +74,7 @@ def _board(fields: Fields) -> Chessboard:
 def _glm(config: Fields, settings: Fields) -> Glm:
     tower = config.section("vision_config")
     patch, merge = tower.count("patch_size", 14), tower.count("spatial_merge_size", 2)
-    settings.require(patch_size=patch, merge_size=merge, patch_expand_factor=1, do_resize=True)
+    settings.require(patch_size=patch, merge_size=merge, patch_expand_factor=1, do_resize=True, **CLIP)
     return Glm(
         placeholder=config.count("image_token_id", 154854),
         patch=patch,
@@ -83,7 +87,7 @@ def _glm(config: Fields, settings: Fields) -> Glm:
 def _idefics(config: Fields, settings: Fields) -> Idefics:
     tower = config.section("vision_config")
     side = tower.count("image_size", 512)
-    settings.require(do_resize=True)
+    settings.require(do_resize=True, **HALVES)
     settings.section("max_image_size").require(longest_edge=side)
     if (longest := settings.section("size").count("longest_edge", 4 * side)) > 6 * side:
         raise ValueError("longest_edge must be at most 6 tiles, which are all that have names")

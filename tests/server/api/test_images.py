@@ -1,4 +1,4 @@
-"""Pictures through every dialect, over a scripted engine."""
+"""Pictures through every dialect, over a scripted engine; and through `ascua.Engine`."""
 
 import base64
 import contextlib
@@ -14,12 +14,15 @@ import numpy as np
 import openai
 import pytest
 
+import ascua
+from ascua.checkpoints.convert import convert
 from ascua.cli import parse_arguments
 from ascua.server.api import intake
 from ascua.server.chat.images import fetching
 from ascua.server.chat.images.fetching import Fetcher
+from support import seeing, towers
 from support.live import wait_for
-from support.pictures import PLACEHOLDER, data_url, drawn, part, saved, write_front
+from support.pictures import PLACEHOLDER, data_url, drawn, part, saved, write_front, write_processor
 from support.scripted import scripted_server
 from support.tiny import END
 
@@ -274,3 +277,20 @@ def test_hosts_come_from_the_flag_or_its_variable_and_by_default_there_are_none(
     for entry in "*", "https://a.test", "a.test/pictures", "a.test:99999":
         with pytest.raises(ValueError, match=f"{flag} takes hosts"):
             Fetcher([entry])
+
+
+@pytest.mark.slow
+def test_an_engine_takes_a_picture_in_every_form_and_keeps_its_processor_when_converted(tmp_path, hosts):
+    source = write_processor(towers.write_seeing(tmp_path / "published", "kimi-k2.5"), "kimi-k2.5")
+    convert(source, tmp_path / "converted", {}, lambda share: None)
+    engine = ascua.Engine(tmp_path / "converted", allowed_media_domains=[hosts[0].name], **seeing.SIZES)
+    forms = [part(FILE), part(f"http://{hosts[0].name}/file/")]
+    forms += [
+        {"type": "image", "image": each} for each in (FILE, drawn(84, 56), drawn(84, 56, seed=1), drawn(999, 999))
+    ]
+    replies = engine.generate([user(each, TEXT) for each in forms], max_tokens=1, prompt_logprobs=True)
+    first, *same, other, _ = [reply.prompt_logprobs[-1].logprob for reply in replies]
+    assert same == pytest.approx([first] * 3, abs=0.002) and other != pytest.approx(first, abs=0.01)
+    assert [len(reply.prompt_logprobs) - len("What?") - 1 for reply in replies] == [TOKENS] * 5 + [16]
+    with pytest.raises(ValueError, match="not in --allowed-media-domains"):
+        engine.generate(user(part(f"http://{hosts[1].name}/file/")))

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ascua.checkpoints.folder import find_model
 from ascua.server.api.chat import read_conversation
 from ascua.server.chat.caller import Caller
 from ascua.server.chat.errors import ContextOverflow, InvalidRequest
@@ -91,6 +92,15 @@ def test_pixels_are_the_oracles(tmp_path, all_files, name):
             found = summary([*map(np.asarray, processor.tiles(image.convert("RGBA")))])
         wrong += [f"{case}: {found}, not {expected}"] * (found != expected)
     assert not wrong, "\n".join(wrong)
+
+
+def test_the_published_smolvlm_gets_transformers_tokens_and_tiles():
+    oracle = recorded("pictures")["published"]
+    prompter = Prompter(find_model(oracle["model"]))
+    for size, tokens, tiles in oracle["cases"]:
+        prompt = prepare(prompter, user(file := saved(drawn(*size)), "Are they alike?", file))
+        assert (summary([np.int32([prompt.tokens])]), summary(arrays(prompt.images))) == (tokens, tiles)
+        assert_placed(prompt, prompter.tokenizer.added_tokens["<image>"])
 
 
 def test_without_a_config_of_its_own_a_processor_has_the_published_limits(tmp_path, kimi):
@@ -264,7 +274,11 @@ def test_a_picture_that_the_model_would_not_see_is_refused(tmp_path, kimi):
 
 @pytest.mark.parametrize(
     ("content", "reason"),
-    [("{", "preprocessor_config.json is not valid JSON"), ('{"patch_size": 16}', "patch_size = 16")],
+    [
+        ("{", "preprocessor_config.json is not valid JSON"),
+        ('{"patch_size": 16}', "patch_size = 16"),
+        ('{"media_proc_cfg": {"image_std": [1, 1, 1]}}', "image_std"),
+    ],
 )
 def test_a_faulty_processor_leaves_text_served(tmp_path, content, reason):
     (write_front(tmp_path, "kimi-k2.5") / "preprocessor_config.json").write_text(content)
