@@ -27,5 +27,7 @@ def test_a_step_with_a_whole_block_fits(tmp_path, kind, mesh):
     chosen, replica = on_eight_h200s(str(CONFIGS / "Kimi-K3.json"), mesh, **options)
     report, footprint = replica.decode(64, only=("forward", *OF_HEAD)), chosen.footprint
     assert footprint.limits.head_drafts == 7 and report["temp_bytes_per_gpu"] < footprint.working
-    assert not any(kernel["spilled_bytes"] for kernel in report["kernels"])
-    print(report["launches_by_program"], report["temp_bytes_per_gpu"], [each["name"] for each in report["kernels"]])
+    kernels = [each for each in report["kernels"] if each["name"] != "choose_experts"]  # which no DSpark head has
+    assert not [each for each in kernels if each["spilled_bytes"]]
+    # One is the model's and one the block's, so filling the head's pages attends to nothing.
+    assert sum(each["name"].endswith("attention_fp8") for each in kernels) == 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....model.drafts.dspark import DSpark
+from ....model.layers.attention import GroupedQueryAttention
 from ....model.layers.latent_attention import LatentAttention
 from ..plan import Limits
 from .machine import Machine
@@ -34,6 +35,7 @@ def estimate_drafting(chosen: Candidate, machine: Machine, streams: int, accepta
     parts = Step(decoder, machine).parts(streams, 1 + drafts, context, drawn=1 + drafts)
     if isinstance(drafter := decoder.drafter, DSpark):
         head, attention = Step(decoder, machine, of_head=True), drafter.attention
+        assert isinstance(attention, LatentAttention | GroupedQueryAttention)
         keys = attention.down if isinstance(attention, LatentAttention) else attention.qkv
         filling = sum(head.matrix_seconds(each, own * (1 + drafts)) for each in (drafter.join, keys))
         block = sum(head.parts(streams, limits.head_rows, context, drawn=most).values())
