@@ -64,7 +64,7 @@ def export_pages(
             return round_pages(part, pages)
         return take_pages(part, tables, pages, group).converted(dtype)
 
-    block = jax.tree.map(export, pool, is_leaf=lambda part: isinstance(part, Pages))
+    block = jax.tree.map(export, pool.pages, is_leaf=lambda part: isinstance(part, Pages))
     return block, (tables.matches(order.slot, order.places) | ~order.is_wanted).all(keepdims=True)
 
 
