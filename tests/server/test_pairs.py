@@ -9,7 +9,7 @@ import pytest
 
 import ascua
 from ascua.server.router.pool import PROBE_EVERY_SECONDS
-from support import heads, releases, toy
+from support import heads, pictures, releases, tiny, towers, toy
 from support.cluster import by_flags, cluster
 from support.live import wait_for
 from support.network import SECRET
@@ -18,6 +18,7 @@ from support.routing import routing
 FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "heads", "tiers", "cp", "state"
 PAIRS = list(itertools.combinations(FEATURES, 2))
 IN_CI = random.Random(1171).sample(PAIRS, 2)
+PAIRS += [(feature, "images") for feature in FEATURES]
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
 FORMAT = {"type": "json_schema", "json_schema": {"type": "string", "pattern": "^(a{18}[bc]){3}$"}}
 
@@ -47,6 +48,12 @@ def start(stack, logs, model, pair, role):
     ]
 
 
+def write_seeing(folder, name):
+    model = heads.write_case(folder, name)[0] if name in heads.MTP else releases.write_release(folder / "model", name)
+    tiny.write_tokenizer(model, [pictures.PAD], pictures.TEMPLATE)
+    return towers.add_tower(model, name)
+
+
 def ask(client, model, fields, is_queued):
     run = f"/client/v4/accounts/a/ai/run/{model}"
     if not is_queued:
@@ -65,8 +72,12 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
     model = tiny_model
     # Mostly one letter, so that drafts pay whatever warm-up measured.
     prompt, settings = "abc" * 70, {"seed": 0, "max_tokens": 60, "logit_bias": {"97": 12}, "temperature": 1}
-    is_trained = "heads" in pair and not {"cp", "state"} & set(pair)
-    if "heads" in pair and not is_trained:
+    is_trained = "heads" in pair and not {"cp", "state", "images"} & set(pair)
+    if "images" in pair:
+        model = write_seeing(tmp_path, "glm-5.3-flash" if {"heads", "state"} & set(pair) else "kimi-k2.5")
+        content = [pictures.part(pictures.saved(pictures.drawn(280, 280))), {"type": "text", "text": "abc" * 36}]
+        prompt = [{"role": "user", "content": content}]
+    elif "heads" in pair and not is_trained:
         model = heads.write_case(tmp_path, "glm-5.3-flash" if "state" in pair else "glm-5.2")[0]
     elif "state" in pair or "cp" in pair:
         model = releases.write_release(tmp_path / "model", "kimi-linear" if "state" in pair else "kimi-k2.5")
@@ -82,7 +93,8 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
         client = stack.enter_context(routing(server, prefill=prefill)) if prefill else server
         time.sleep(2 * PROBE_EVERY_SECONDS * len(prefill))  # in which a probe names the prefill pool for queued work
         for _ in range(2):
-            reply = ask(client, model, {"prompt": prompt, "raw": True} | settings, "queue" in pair)
+            given = {"messages": prompt} if "images" in pair else {"prompt": prompt, "raw": True}
+            reply = ask(client, model, given | settings, "queue" in pair)
             assert reply["choices"][0]["message"]["content"] == want.text
             for letter in "yz" * ("tiers" in pair):  # these evict it, on either rank
                 ask(client, model, {"prompt": letter * 300, "raw": True, "max_tokens": 1}, False)
@@ -94,4 +106,5 @@ def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, 
         if "heads" in pair and not is_trained:  # a random head is right only by chance
             del counted["vllm:spec_decode_num_accepted_tokens_total"]
         assert {metric: server.metric(metric) > 0 for metric in counted} == counted
+        assert server.metric("ascua:encoded_images_total") == ("images" in pair and "pools" not in pair)
         assert (server.metric("vllm:prefix_cache_hits_total") > 0) == ("cache" in pair or "tiers" in pair)

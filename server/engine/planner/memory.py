@@ -184,13 +184,11 @@ def image_bytes(tower: Tower, images: ImageLimits) -> int:
     vision, rows = tower.vision, images.block // tower.devices
     matrices = [each for each in (vision.qkv, *vision.mlp, *vision.projector) if isinstance(each, Matrix)]
     widest = max(len(each.names) * each.outputs for each in matrices)
-    largest = max(len(each.names) * each.outputs * each.inputs for each in matrices)  # which may be copied
-    own = rows * (3 * vision.heads * key_tile(images.block) + 3 * widest + 16 * vision.width)
+    own = rows * (2 * vision.heads * key_tile(images.block) + 2 * widest + 16 * vision.width)
     gathered = images.block * 4 * vision.out.inputs + images.block_tokens * vision.hidden
+    copied = max(len(each.names) * each.outputs * each.inputs for each in matrices) * jnp.dtype(tower.dtype).itemsize
     pixels = (images.max_patches + images.block) * 3 * images.patch**2
-    return (
-        size_of(tower.shapes(images.max_patches, images.block, images.kept)) + pixels + 4 * (own + gathered + largest)
-    )
+    return size_of(tower.shapes(images.max_patches, images.block, images.kept)) + pixels + copied + 4 * (own + gathered)
 
 
 def weight_copies(source: Source, part: int) -> int:

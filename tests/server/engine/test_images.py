@@ -200,9 +200,9 @@ def test_a_launch_that_fits_without_the_tower_takes_smaller_images_or_none(tmp_p
     assert (patches, limit) == (18560, "")
     patches, limit, _ = launch(needed - 0.01)
     assert 1024 <= patches < 18560 and limit.startswith("with larger ones")
-    patches, limit, _ = launch(1.4)
+    patches, limit, _ = launch(1.2)
     assert patches == 0 and "would lower the longest context from 262144" in limit
-    assert "no room" in launch(1.4, kv_tokens=2**18)[1]
+    assert "no room" in launch(1.2, kv_tokens=2**18)[1]
 
 
 def test_a_tower_that_cannot_be_had_is_explained(tmp_path, caplog):
