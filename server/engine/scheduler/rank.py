@@ -11,6 +11,7 @@ from ..sequence import Sequence
 from .batch import BatchBuilder
 from .drafts import DraftPolicy
 from .images import ImageEncoder
+from .sessions import SessionHolds
 
 SHORT_TOKENS = 1024  # new ones, as in most of an agent's turns
 NEIGHBOURS = 8  # the latest of the waiting requests, with which a new one is compared for a shared prefix
@@ -37,6 +38,7 @@ class RankScheduler:
         self._encoder = encoder
         self.limits, self.cache = limits, KVCacheManager(limits, reuses_prefixes)
         self.live, self.queued = Lane(), Lane()
+        self._holds = SessionHolds()
         self.admitted_pages = 0  # new ones, since start-up
 
     def lane_of(self, sequence: Sequence) -> Lane:
@@ -68,10 +70,13 @@ class RankScheduler:
         sequence.is_decoding = False
         if sequence.slot is not None:
             del self.lane_of(sequence).running[sequence]
+            if sequence.has_ended:
+                self._holds.note_ended(sequence)
             self.cache.free(sequence)
 
     def schedule(self, lane: Lane, batch: BatchBuilder, tokens: int, now: float) -> None:
         """Adds up to so many tokens of a lane to the batch. The live lane's turn must come first."""
+        self._holds.advance(now)
         if not lane:
             return
         most, running = min(batch.size + tokens, self.limits.step_tokens), len(lane.running)
@@ -154,8 +159,10 @@ class RankScheduler:
         def give(sequence: Sequence, most: int) -> bool:
             nonlocal budget, may_admit
             if sequence.slot is None:
+                if not may_admit or self._defers(sequence, lane):
+                    return False
                 supplied = (each for each in prompts if each.incoming or each.request.images)
-                if not may_admit or self._should_wait(sequence, [*shares, *supplied]):
+                if self._should_wait(sequence, [*shares, *supplied]):
                     return False
                 if not (may_admit := self._admit(sequence, batch, now)):  # nor may others take what it waits for
                     return False
@@ -177,6 +184,11 @@ class RankScheduler:
             if self._encoder:
                 self._encoder.substitute(sequence, batch.tokens, len(batch.tokens) - batch.token_starts[-2])
 
+    def _defers(self, sequence: Sequence, lane: Lane) -> bool:
+        """To sessions that may come back; but never so that the device idles."""
+        spare = self.cache.pool.available - self.limits.pages_for(lacking := lane.waiting[sequence])
+        return bool(self.live.running) and self._holds.defers(sequence, lacking, spare)
+
     def _should_wait(self, sequence: Sequence, advancing: list[Sequence]) -> bool:
         """For its last token or its mask; or because another is getting the next page that it lacks."""
         if sequence.steps_in_flight or (sequence.stages.mask and sequence.masks is None):
@@ -194,7 +206,7 @@ class RankScheduler:
         if batch.admitted_tokens >= ADMITTED_TOKENS or (hits := self._find_room(sequence, batch)) is None:
             return False
         lane = self.lane_of(sequence)
-        del lane.waiting[sequence]
+        self._holds.note_admitted(sequence, lane.waiting.pop(sequence))
         lane.running[sequence], sequence.offered = None, 0
         self.cache.admit(sequence, hits)
         batch.fill_slot(sequence)
