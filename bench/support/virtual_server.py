@@ -77,8 +77,11 @@ class VirtualServer:
         self.arrivals.append(arrival)
         request, digests = arrival.request, arrival.page_names(self._limits.page_size).repeat(2).tobytes()
         prompt, scope = array("i", [0]) * request.input_tokens, str(id).encode()
+        session = b"" if request.session is None else b"%d %d" % (request.session, arrival.salt)
         self.scheduler.submit(
-            Request(id=id, prompt=prompt, max_tokens=request.output_tokens, scope=scope, digests=digests)
+            Request(
+                id=id, prompt=prompt, max_tokens=request.output_tokens, scope=scope, session=session, digests=digests
+            )
         )
 
     def _run(self, plan: StepPlan, next_arrival: float) -> StepResult:

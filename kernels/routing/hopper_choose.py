@@ -1,5 +1,7 @@
 """Each token's experts, on Hopper. A warp has one token's scores in its registers, and takes out the best in turn."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,6 +12,8 @@ from .. import mosaic
 from ..mosaic import Interpret, Ref
 from ..token_selection.hopper_best import ABSENT, LANES, SEGMENT, WARPS, load, sortable
 from . import Router, reference
+
+MOST_UNROLLED = 512  # experts. With more, choices that overlap would spill registers
 
 
 def choose_experts(
@@ -58,15 +62,24 @@ def _choose(logits: jax.Array, bias: Ref | None, count: jax.Array, router: Route
     tiling = plgpu.Tiling((shape, (1,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(plgpu.Replicated(LANES),), vector_dim=-1)
     token, choice = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in range(2))
-    shares, experts = mosaic.full(shape, 0, layout), choice
-    for index in range(router.per_token):
+
+    def take_best(index: jax.Array | int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        merit, shares, experts = carry
         is_best = merit == mosaic.spread(merit.max(axis=1), merit.shape, SEGMENT)
         expert = jnp.where(is_best, numbers, router.experts).min(axis=1)
         is_left = numbers != mosaic.spread(expert, merit.shape, SEGMENT)
         merit = jnp.where(is_left, merit, ABSENT)
         share = jnp.where(is_left, 0.0, scores).sum(axis=1)
         shares = jnp.where(choice == index, mosaic.spread(share, shape, layout), shares)
-        experts = jnp.where(choice == index, mosaic.spread(expert, shape, layout), experts)
+        return merit, shares, jnp.where(choice == index, mosaic.spread(expert, shape, layout), experts)
+
+    carry = merit, mosaic.full(shape, 0, layout), choice
+    if router.experts > MOST_UNROLLED:
+        _, shares, experts = lax.fori_loop(0, router.per_token, take_best, carry)
+    else:
+        _, shares, experts = functools.reduce(
+            lambda carry, index: take_best(index, carry), range(router.per_token), carry
+        )
 
     if router.sigmoid_scale is None:
         shares = jnp.exp(shares - mosaic.spread(shares.max(axis=1), shape, layout))

@@ -162,9 +162,9 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
             carried += count * config.hidden * (8 + size)
         case Blocks(layers):
             carried += (2 + len(config.layers) // layers) * config.hidden * size
-    if state := decoder.cache.state:  # its inputs apart and joined, convolved, with decays, and the result
+    if state := decoder.cache.state:  # its inputs apart and joined, convolved, decays, chunks and the result
         replayed = 1 + (limits.slots + limits.replayed_drafts) / limits.step_tokens
-        attention = max(attention, int(replayed * state.heads.share * state.shape.dim * (16 * size + 12)))
+        attention = max(attention, int(replayed * state.heads.share * state.shape.dim * (16 * size + 24)))
     if config.head:  # its taps, apart and joined; its two inputs, likewise; and the states that wait for sampling
         carried += config.hidden * (len(config.head.taps) * (4 + size) + 4 * size + 12)
     tables = limits.slots * (PAGES_COLUMN + 4 * limits.pages_for(limits.max_context) + config.vocab)

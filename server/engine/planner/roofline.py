@@ -37,7 +37,7 @@ ACTIVATION_BYTES = 2
 RESIDUAL_BYTES = 24  # that a layer's two sums and two norms move for each value of a row
 RECURRENT_BYTES = 48  # likewise, for the convolutions, the decay and the gate of a recurrent layer
 RECURRENT_ROW_SECONDS = 5e-8  # about 3 µs for each chunk of 64
-RECURRENT_LAUNCHES = 4  # of XLA's, more than a layer with pages has
+RECURRENT_LAUNCHES = 9  # of XLA's, more than a layer with pages has
 QUERY_ROWS = 64  # attention multiplies tiles of so many, however few are real
 EXPANDED_TOKENS = 195  # a longer chunk expands latents to keys and values
 STEP_LAUNCHES = 25  # once a step: the embedding, page tags and schedules
@@ -166,7 +166,7 @@ class Step:
         pallas = matmuls + (2 + is_latent) * paged + (layers - paged) + 2 * routed + 5 * indexers
         # Norms, rotation, the residual and loops' counters. XLA also writes keys and values, and rounds them to FP8.
         each = 7 if is_latent else 16 if self._decoder.kv_dtype == jnp.float8_e4m3fn else 9
-        mixing = 1 + 2 * (self._decoder.layout.mesh.ep > 1)  # two find the device's first expert
+        mixing = 4 if config.routing and config.routing.latent else 1
         xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES
         xla += RECURRENT_LAUNCHES * (layers - paged)
         pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel

@@ -45,7 +45,7 @@ def take_pages[T: (Pool, Pages)](pool: T, tables: Tables, pages: jax.Array, grou
         own = whole.at[_layers(whole), group.deal.pages(pages, whole.shape[1])].get(mode="fill", fill_value=0)
         return group.add(as_bits(own)).view(whole.dtype)
 
-    return jax.tree.map(take, pool.pages if isinstance(pool, Pool) else pool)
+    return jax.tree.map(take, pool)
 
 
 def export_pages(

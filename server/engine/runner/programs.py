@@ -211,7 +211,7 @@ class Programs:
     def save_pages(self, pool: Pool, tables: Tables, order: jax.Array) -> tuple[Pool, jax.Array]:
         """A whole block, and whether each page has its tag."""
         pages, tags = self._own(order)
-        block = moving.take_pages(pool, tables, jnp.maximum(pages, 0), self._group)
+        block = moving.take_pages(pool.pages, tables, jnp.maximum(pages, 0), self._group)
         return whole_pages.gather(block, tables.tags[pages] == tags, pages[0] >= 0, self.cache, self._mesh)
 
     @program("pool token_ids tables", of_model=True)
