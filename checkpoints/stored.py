@@ -71,6 +71,8 @@ def input_gains(checkpoint: Checkpoint, name: str) -> np.ndarray | None:
     """The weights [K] of the norm before a matrix, if it has one. They tell how large its inputs are, with no data."""
     for matrix, norm in NORMS.items():
         if match := re.fullmatch(rf"(model\.layers\.\d+\.|){matrix}\.weight", name):
+            if ".experts." in name and f"{match[1]}mlp.routed_expert_down_proj.weight" in checkpoint:
+                return None  # latent experts read a projection
             return np.asarray(checkpoint[f"{match[1]}{norm}.weight"].read_all().values[0, 0], np.float32)
     return None
 
