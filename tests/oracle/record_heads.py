@@ -219,7 +219,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     path = Path(__file__).with_name("heads.json")
     cases = json.loads(path.read_text())["cases"] if sys.argv[1:] else {}
-    for name in sys.argv[1:] or [*heads.MTP, *heads.EAGLE]:
+    for name in sys.argv[1:] or heads.CASES:
         native = name in heads.MTP and releases.RELEASES[name][0]["model_type"].startswith("glm4")
         kind = NativeMtp if native else FlashMtp if name in hybrids.NAMES else Mtp if name in heads.MTP else Eagle
         with tempfile.TemporaryDirectory() as folder:

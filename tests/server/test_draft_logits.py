@@ -3,7 +3,7 @@
 import pytest
 
 from ascua.checkpoints.convert import convert
-from support import heads
+from support import heads, hybrids
 from support.drafting import Stepped, assert_drafts_match, on_a_mesh
 from support.oracle import recorded
 
@@ -21,7 +21,8 @@ def test_cold_after_a_hit_that_continues_differently_and_after_a_transfer(tmp_pa
     folder, speculate = heads.write_case(tmp_path, name)
     runs, engine = recorded("heads")["cases"][name], Stepped(folder, speculate=speculate, role="decode")
     # The second leaves the first just after a page, whose last row of the head's is then not its own.
-    for run, cached in zip(runs, [0, 64, 128], strict=True):
+    # Recurrent layers have no snapshot of the page before that.
+    for run, cached in zip(runs, [0, 0 if name in hybrids.NAMES else 64, 128], strict=True):
         before = engine.totals.cached_tokens
         assert_drafts_match(engine.first_drafts(run["prompt"], scope=b"shared"), run)
         assert engine.totals.cached_tokens - before == cached

@@ -68,7 +68,7 @@ EAGLE = {  # the head's config, its layer's name, and the target's depth
     "eagle3.1-mla": (EAGLE_3_1, "layers.0", 6),
     "eagle3-llama": (EAGLE_LLAMA, "midlayer", 8),
 }
-CASES = [name for name in (*MTP, *EAGLE) if name != "glm-5.3-flash"]  # model/test_hybrids.py has that one
+CASES = [*MTP, *EAGLE]
 
 
 def random_tensors(shapes, rng):
