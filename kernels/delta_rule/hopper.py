@@ -13,7 +13,8 @@ from .hopper_scan import advance_by_chunks
 from .schedule import LEGS, Schedule, chunks_in_legs, edges
 
 SHORT_RUN = 64  # rows; drafts and their replay never make more
-SHORT_STEP = 256  # rows, up to which all runs count as short, so that a decode step is one launch
+# Up to so many rows, and two for each run to replay, all runs count as short. So a decode step is one launch.
+SHORT_STEP = 320
 LONG_RUNS = 16  # a step has room for this many, however their stops fall
 
 
@@ -24,9 +25,10 @@ def delta_rule(
     *,
     interpret: Interpret = None,
     sms: int = mosaic.SMS,
-    short_step: int = SHORT_STEP,
+    short_step: int | None = None,
 ) -> Advance:
     room = rows // CHUNK + LEGS * min(LONG_RUNS, len(runs.sources), rows // (SHORT_RUN + 1))  # for so many chunks
+    short_step = SHORT_STEP + 2 * len(runs.sources) if short_step is None else short_step
     is_long, long = plan_chunks(runs, room) if rows > max(short_step, SHORT_RUN) else (False, None)
     short = Schedule.of(runs, jnp.logical_not(is_long))
 

@@ -14,6 +14,7 @@ from ascua.checkpoints.convert import convert
 from ascua.checkpoints.folder import find_model, read_config
 from ascua.checkpoints.opening import open_checkpoint
 from ascua.checkpoints.orbax import open_converted
+from ascua.checkpoints.stored import input_gains
 from support import packing, releases
 from support.live import COMMAND
 from support.loading import load
@@ -115,3 +116,11 @@ def test_a_conversion_keeps_a_hybrids_odd_tensors(tmp_path, name):
     convert(source, tmp_path / "copy", {}, lambda share: None)
     opened = (open_checkpoint(folder, read_config(folder)) for folder in (source, tmp_path / "copy"))
     jax.tree.map(np.testing.assert_array_equal, *({key: each[key].read_all() for key in each} for each in opened))
+
+
+def test_latent_experts_are_quantised_without_the_gains_of_the_hidden_width(tmp_path):
+    source = releases.write_release(tmp_path / "k3", "kimi-k3")
+    checkpoint = open_checkpoint(source, read_config(source))
+    gains = {name: input_gains(checkpoint, name) for name in checkpoint if "up_proj" in name}
+    assert all(own is None or own.shape == checkpoint[name].shape[1:] for name, own in gains.items())
+    assert gains["model.layers.1.mlp.shared_experts.up_proj.weight"] is not None

@@ -110,7 +110,9 @@ def test_matmul_by_head(tokens, heads, n, k):
     assert len(report.kernels) == 1
 
 
-@pytest.mark.parametrize(("router", "tokens"), sampled([(Router(384, 8, 2.8), 8192), (Router(10, 3), 6)], 1))
+@pytest.mark.parametrize(
+    ("router", "tokens"), sampled([(Router(896, 16, 1.0), 8192), (Router(384, 8, 2.8), 8192), (Router(10, 3), 6)], 1)
+)
 def test_routing(router, tokens):
     def route(logits, biases, layer, count, first):
         shares, chosen = KERNELS.choose_experts(logits, biases, layer, count, router)

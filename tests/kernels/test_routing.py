@@ -10,7 +10,12 @@ from ascua.kernels.grouped_matmul.hopper_visits import list_visits, tile_rows
 from ascua.kernels.routing import Router
 from support.backends import backend
 
-ROUTERS = {"kimi": Router(384, 8, 2.827), "granite": Router(32, 8), "odd sizes": Router(10, 3, 1.0)}
+ROUTERS = {
+    "kimi": Router(384, 8, 2.827),
+    "granite": Router(32, 8),
+    "k3": Router(896, 16, 1.0),
+    "odd sizes": Router(10, 3, 1.0),
+}
 pytestmark = pytest.mark.parametrize("name", ["reference", "hopper"])
 
 
