@@ -53,7 +53,8 @@ class EngineProcess:
         return reply.capacity
 
     def submit(self, requests: list[Request]) -> None:
-        self._writer.write(wire.frame(wire.Submit.of(requests)))
+        for piece in wire.Submit.of(requests).pieces():
+            self._writer.write(piece)
 
     def abort(self, ids: list[int]) -> None:
         self._writer.write(wire.frame(wire.Abort(ids)))

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import struct
 from array import array
+from collections.abc import Callable
 from typing import Self
 
 import msgspec
@@ -37,6 +38,17 @@ class Submit(msgspec.Struct, tag=True):
             ]
             prompts.append((array("i", first.prompt).tobytes(), first.digests, first.images))
         return cls(settings, prompts)
+
+    def pieces(self) -> list[bytes]:
+        """Its frame, and then each image's pixels. Within it, copying them would hold the GIL at both ends."""
+        pixels = [image.pixels for *_, images in self.prompts for image in images]
+        return [frame(self.with_pixels(lambda size: b"")), *pixels]
+
+    def with_pixels(self, read: Callable[[int], bytes]) -> Self:
+        def filled(image: Image) -> Image:
+            return dataclasses.replace(image, pixels=read(3 * image.height * image.width))
+
+        return type(self)(self.settings, [(ids, digests, (*map(filled, own),)) for ids, digests, own in self.prompts])
 
     def requests(self) -> list[Request]:
         shared = [

@@ -63,6 +63,8 @@ class Link:
         try:
             while header := stream.read(wire.HEADER.size):
                 command = wire.commands.decode(stream.read(*wire.HEADER.unpack(header)))
+                if isinstance(command, wire.Submit):
+                    command = command.with_pixels(stream.read)
                 if isinstance(command, wire.Start):
                     if (command.options.hosts or 1) > 1:
                         self._socket.settimeout(command.options.host_timeout)
