@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from ascua.server.engine.messages import Request
+from ascua.server.engine.scheduler.sessions import HOLD_SECONDS
 from support.fake_device import assert_idle, drain, expected, make_core
 
 IDS = itertools.count()
@@ -70,3 +71,19 @@ def test_without_a_session_only_a_long_prefix_outweighs_load(length, follows):
     drain(core)
     ranks = core.scheduler.submit(*(request([5] * length + [token] * 4) for token in (1, 2)))
     assert ranks == [home, home if follows else 1 - home]
+
+
+@pytest.mark.parametrize(("session", "pause", "cached"), [(b"a", 1, 60), (b"", 1, 16), (b"a", HOLD_SECONDS + 1, 16)])
+def test_a_full_pool_keeps_a_sessions_pages_for_a_while_from_the_next_in_the_queue(session, pause, cached):
+    now = [0.0]
+    core, history = make_core(lambda: now[0], step_tokens=200), [1] * 61
+    stream = Request(id=0, prompt=[2] * 61, max_tokens=15)
+    core.scheduler.submit(stream, Request(id=1, prompt=history, max_tokens=1, session=session))
+    core.scheduler.submit(Request(id=2, prompt=[3] * 77, max_tokens=1))
+    for step in range(8):
+        now[0] = pause * (step > 3)
+        core.step()
+    core.scheduler.submit(Request(id=3, prompt=[*history, 4], max_tokens=1, session=session))
+    outputs = {output.id: output for output in drain(core)}
+    assert outputs[3].cached_tokens == pytest.approx(cached, abs=4)
+    assert_idle(core)
