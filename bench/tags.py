@@ -23,7 +23,7 @@ from .support.processes import random_tokens
 
 
 class Unchecked(Programs):
-    def _guard(self, tables: Any, step: Any, contexts: Any) -> Any:
+    def _guard(self, tables: Any, step: Any, batch: Any) -> Any:
         return tables, jnp.ones(len(step.slots), bool)
 
 

@@ -84,7 +84,9 @@ class CacheSpec:
             copies = layout.mesh.tp // query_heads(config, layout).split.ways * shard.copies
             return CacheSpec({"kv": Part(layers, heads.cached_row)}, dtype, shard, copies, draft)
         ways, own = heads.ways, config.indexer
-        parts = {"latent": Part(layers, (heads.latent,), ways), "rotary": Part(layers, (heads.rotary,), ways)}
+        parts = {"latent": Part(layers, (heads.latent,), ways)}
+        if heads.rotary:
+            parts["rotary"] = Part(layers, (heads.rotary,), ways)
         if indexer := index_heads(config):  # whole on every device, so that one of them can make a row's whole choice
             parts["index_keys"] = Part(indexers, (indexer.dim,), page_rows=indexer.page_rows)
         state = config.delta and StateSpec(recurrent, config.delta, delta_heads(config.delta, layout), activations)
@@ -100,7 +102,7 @@ class CacheSpec:
             name: Pages.empty(layers, pages // ways, row, self.dtype, page_rows)
             for name, (layers, row, ways, page_rows) in self.parts.items()
         }
-        kv = made.get("kv") or LatentPages(made["latent"], made["rotary"])
+        kv = made.get("kv") or LatentPages(made["latent"], made.get("rotary"))
         pool = Pool(kv, made.get("index_keys"), self.draft and self.draft.empty(pages, states, slots, tentative))
         if states and self.state:
             pool = pool._replace(states=self.state.states(states))

@@ -178,8 +178,8 @@ def _select(
         if own is batch:
             places = select_own(queries, weights, pages, layer)
         else:
-            rows = (jax.lax.dynamic_slice_in_dim(each, first, own.tokens) for each in (queries, weights))
-            places = group.gather(select_own(*rows, pages, layer), axis=0)
+            queries, weights = (jax.lax.dynamic_slice_in_dim(each, first, own.tokens) for each in (queries, weights))
+            places = group.gather(select_own(queries, weights, pages, layer), axis=0)
         return Choice(*deal.keep(places, counts)) if group.ways > 1 else Choice(places, None)
 
     return select
@@ -217,7 +217,7 @@ def attention_heads(config: Config, layout: Layout) -> Heads | LatentHeads:
     shape, queries = config.attention, attending_heads(config, layout).share
     if isinstance(shape, GroupedQuery):
         return Heads(queries, kv_heads(shape, layout).share, _kernel_width(shape.dim, 64, 128), shape.scale)
-    widths = _kernel_width(shape.rank, 128, 512), _kernel_width(shape.rotary_dim, 64)
+    widths = _kernel_width(shape.rank, 128, 512), shape.rotary_dim and _kernel_width(shape.rotary_dim, 64)
     return LatentHeads(queries, *widths, shape.scale, layout.mesh.cp)
 
 

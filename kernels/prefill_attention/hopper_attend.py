@@ -120,8 +120,9 @@ class _Block:
         row, tiles, width = mosaic.warpgroup_index() * WGMMA_ROWS, self.plan.tiles, WIDTH + ROTARY
         own = self.queries.at[pl.ds(tiles.first_row[work.tile] + row, WGMMA_ROWS), pl.ds(work.head * width, width)]
         queries = plgpu.load(own, layout=MATRIX, optimized=False)
-        positions = plgpu.load(tiles.positions.at[work.tile, pl.ds(row, WGMMA_ROWS)], layout=PER_ROW, optimized=False)
-        softmax = Softmax(positions, tiles.positions[work.tile, row], self.scale * math.log2(math.e))
+        seen: Ref = tiles.positions
+        positions = plgpu.load(seen.at[work.tile, pl.ds(row, WGMMA_ROWS)], layout=PER_ROW, optimized=False)
+        softmax = Softmax(positions, seen[work.tile, row], self.scale * math.log2(math.e))
         consumer = _Consumer(queries, softmax, self.stages, self.ring, step_offset)
 
         rows = pl.ds(work.tile * TILE + row, WGMMA_ROWS)

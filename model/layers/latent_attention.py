@@ -43,9 +43,11 @@ class LatentAttention(nnx.Module):
         assert isinstance(pool.kv, LatentPages)
         down = self.down(x, at.stack, step.count, step.kernels)
         first = down.shape[1] - shape.rank - shape.rotary_dim
-        latents = Part(pool.kv.latents, first, shape.rank, norm=self.latent_norm.of_layer(at.stack))
-        rotary = Part(pool.kv.rotary, first + shape.rank, shape.rotary_dim, rotation=step.rotate)
-        kv = LatentPages(*step.kernels.cache_write(down, [latents, rotary], at.paged, step.places))
+        parts = [Part(pool.kv.latents, first, shape.rank, norm=self.latent_norm.of_layer(at.stack))]
+        if pool.kv.rotary:
+            parts.append(Part(pool.kv.rotary, first + shape.rank, shape.rotary_dim, rotation=step.rotate))
+        latents, *rotary = step.kernels.cache_write(down, parts, at.paged, step.places)
+        kv = LatentPages(latents, rotary[0] if rotary else None)
         pool, (gates, queries) = pool._replace(kv=kv), jnp.split(down[:, :first], [shape.is_gated * self.out.inputs], 1)
         if self.query_norm and self.query_up:
             queries = self.query_norm(queries, at.stack)
@@ -57,7 +59,9 @@ class LatentAttention(nnx.Module):
         turned = _rotate(queries[..., shape.plain_dim :], step)
         if step.attend_expanded or step.group.ways > 1:
             queries = step.group.gather(jnp.concatenate([queries[..., : shape.plain_dim], turned], axis=-1), axis=1)
-            turned = queries if shape.plain_dim % 64 == shape.rotary_dim % 64 == 0 else queries[..., shape.plain_dim :]
+            turned = (
+                queries if shape.rotary_dim == 64 and shape.plain_dim % 64 == 0 else queries[..., shape.plain_dim :]
+            )
         latent = self.keys_to_latents.by_head(queries, at.stack, step.absorbed_count, step.kernels)
         attended, lse = _attend(latent, turned, kv, chosen, at, step)
         values = self.latents_to_values.by_head(attended, at.stack, step.absorbed_count, step.kernels)
