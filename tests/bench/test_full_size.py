@@ -27,7 +27,8 @@ CASES = {
     # One context of 2^20 tokens takes 47 GiB, and these weights leave that only if nothing else is on the GPU.
     "glm in fp8": (GLM, "h200", {"mesh": "tp=8,ep=1", "memory_fraction": 1}),
 }
-MARKS = dict.fromkeys(CASES, pytest.mark.slow) | {"glm in fp8": pytest.mark.exhaustive}  # each takes two minutes
+# Each takes two minutes. CI has K3 on two hosts.
+MARKS = dict.fromkeys(CASES, pytest.mark.exhaustive) | dict.fromkeys(["kimi on h200", "glm in int4"], pytest.mark.slow)
 MOST_LAUNCHES, MOST_SUBMISSIONS = {KIMI: 30, GLM: 34}, 10
 
 
@@ -105,8 +106,8 @@ def steps(*sizes, slow):
     return [pytest.param(s, id=str(s), marks=pytest.mark.slow if slow(s) else pytest.mark.exhaustive) for s in every]
 
 
-DECODES = steps(1, 64, 256, slow=lambda step: step.tokens == 256)
-PREFILLS = steps(8192, slow=lambda step: True)
+DECODES = steps(1, 64, 256, slow=lambda step: step.tokens == 256 and step[:2] != (GLM, DP))
+PREFILLS = steps(8192, slow=lambda step: step[:2] in PLANNED)
 
 
 @functools.cache
@@ -188,7 +189,7 @@ def heads(tmp_path):
     return {KIMI: path, GLM: "mtp"}
 
 
-@pytest.mark.parametrize("step", steps(256, slow=lambda step: step.mesh == TP))
+@pytest.mark.parametrize("step", steps(256, slow=lambda step: step[:2] == (KIMI, TP)))
 def test_a_step_with_three_drafts_fits_and_has_few_more_launches(step, heads):
     """With the weights as published. The plain step is the one above: INT4 experts launch as FP8 ones do."""
     chosen, replica = on_eight_h200s(step.model, step.mesh, weights="auto", speculate=heads[step.model], draft_tokens=3)

@@ -51,7 +51,7 @@ def test_the_command_ranks_every_mesh_of_a_bare_config(tmp_path, capsys):
     )
     meshes = {each["mesh"]: each for each in answer["meshes"]}
     by_rank, by_head = meshes["dp=8,tp=1,ep=8"], meshes["dp=1,tp=8,ep=8"]
-    assert len(meshes) == 16 and by_rank["kv_tokens"] > 8_000_000 > 4 * by_head["kv_tokens"]
+    assert len(meshes) == 40 and by_rank["kv_tokens"] > 8_000_000 > 4 * by_head["kv_tokens"]
     assert by_rank["estimate"]["stream_seconds_per_token"] > by_head["estimate"]["stream_seconds_per_token"]
     print_plan(answer)
     printed, speeds = capsys.readouterr().out, answer["estimate"]

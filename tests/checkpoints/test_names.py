@@ -166,7 +166,7 @@ def write_hollow(folder, tensors):
     ("config", "tensors", "storage", "count"),
     [
         ("Kimi-K2.5", "Kimi-K2.5", "int4", 69_975),
-        ("GLM-5.1", "GLM-5.1", "bfloat16", 59_079),
+        pytest.param("GLM-5.1", "GLM-5.1", "bfloat16", 59_079, marks=pytest.mark.exhaustive),
         ("GLM-5.3", "GLM-5.1", "fp8", 58_794),  # it has 5.1's shapes, and 21 of its indexers
     ],
 )

@@ -138,7 +138,7 @@ def test_other_sizes(tmp_path, name):
     ("name", "mesh"),
     [
         pytest.param("glm-5.3-flash", "tp=4,cp=2,ep=4", marks=pytest.mark.exhaustive),
-        pytest.param("kimi-k3.1", "dp=2,tp=2,ep=2", marks=pytest.mark.slow),
+        pytest.param("kimi-k3.1", "dp=2,tp=2,ep=2", marks=pytest.mark.exhaustive),
         pytest.param("kimi-linear", "tp=4,cp=4", marks=pytest.mark.exhaustive),
         pytest.param("glm-5.3-flash", "dp=2,tp=2", marks=pytest.mark.exhaustive),
         pytest.param("kimi-k3", "tp=4,cp=2,ep=4", marks=pytest.mark.exhaustive),

@@ -25,7 +25,7 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "options", "prefill"),
     [
-        pytest.param("sparse", DEALT, None, marks=slow),
+        pytest.param("sparse", DEALT, None, marks=exhaustive),
         pytest.param("mla", {"mesh": "tp=4,cp=2,ep=1"}, DEALT, marks=slow),
         pytest.param("mla", DEALT | {"kernels": "portable"}, None, marks=exhaustive),
         pytest.param("sparse", DEALT, {"mesh": "dp=2,tp=2,ep=1"}, marks=exhaustive),

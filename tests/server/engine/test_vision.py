@@ -31,7 +31,9 @@ def smolvlm(folder_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kimi-k2.5", "glm-5.3-flash", "kimi-k3"])
+@pytest.mark.parametrize(
+    "name", ["glm-5.3-flash", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("kimi-k2.5", "kimi-k3"))]
+)
 def test_pictures_that_need_padding_or_resizing_match_the_oracle(folder_of, name):
     """Chunks end inside the images, which are several blocks long. The hybrids resume from a snapshot within one."""
     engine, runs = ascua.Engine(folder_of(name), **SIZES | {"max_running": 1}), recorded_runs(name, folder_of(name))
