@@ -21,6 +21,7 @@ from .delta_rule import DeltaCase
 from .engine import EngineCase
 from .kernel import KernelCase, Size
 from .matmul import ByHead, Matmul
+from .merging import Merging
 from .prefill import PrefillAttention
 from .routing import Choosing, Sorting
 from .streams import DepthAttention, Reading
@@ -89,6 +90,15 @@ def attention(kind: str, kv_dtype: KvDtype, tokens: int, tp: int = GPUS, *, tune
         problem = LatentAttention(*shape) if kind == "latent" else SparseAttention(*shape, config["index_topk"])
     name = f"{kind} {model} tp={tp} {kv_dtype} {'decode' if is_decode else 'prefill'} {tokens}"
     return KernelCase(name, problem, DECODE if is_decode else PREFILL, tuned)
+
+
+def dealt(kind: str, tokens: int) -> KernelCase:
+    """One of 8 devices under context parallelism has all the heads, and an eighth of each context or choice."""
+    case = attention(kind, "fp8", tokens, tp=1)
+    assert isinstance(case.problem, LatentAttention)
+    problem = replace(case.problem, context=CONTEXT // GPUS, heads=replace(case.problem.heads, ways=GPUS))
+    problem = replace(problem, top=problem.top // GPUS) if isinstance(problem, SparseAttention) else problem
+    return replace(case, name=case.name.replace("tp=1", f"cp={GPUS}"), problem=problem)
 
 
 def pooled_selection(kv_dtype: KvDtype, tokens: int) -> KernelCase:
@@ -165,13 +175,13 @@ def real_cases() -> list[Case]:
         dense("kimi", "plain", 64, tuned=True),
         by_head(64, GPUS),
         *(attention(kind, "fp8", 64) for kind in kinds),
-        attention("latent", "bf16", 64, tuned=True),
         expanded("fp8", CHUNK, tp=GPUS),
         write("kimi", "fp8", 64),
         *routing("kimi", 64, ep=8),
         delta("k3", 16, 1, CHUNK),
         reading(64),
         KernelCase("depth k3 64 tokens", DepthAttention(9, 64, 7168), DECODE._replace(elements=DECODE.calls * 7168)),
+        KernelCase("merge kimi cp=8 64 tokens", Merging(GPUS, 64 * 8, 128), DECODE._replace(elements=2**26)),
         engine("kimi", "tp", "fp8"),
         drafting("glm-5.2", "mtp", layers=1),
         drafting("kimi", "eagle3", layers=1),
@@ -181,7 +191,8 @@ def real_cases() -> list[Case]:
         experts("kimi", "down", "int4", 64, "ep=8", tuned=True),
         experts("glm-5.2", "gate+up", "int4", 64, "tp=8", tuned=True),
         experts("glm-5.2", "gate+up", "fp8", 64, "tp=8", tuned=True),
-        *(attention(kind, "bf16", 64, tuned=True) for kind in kinds if kind != "latent"),
+        *(attention(kind, "bf16", 64, tuned=True) for kind in kinds),
+        *(dealt(kind, 64) for kind in ("latent", "sparse")),
         delta("k3", 16, 64, 2),
         delta("k3", 16, 1, 2),
         delta("flash", GPUS, 32, 8),
@@ -250,6 +261,7 @@ def small_cases() -> list[Case]:
         WriteCase("write fp8", latent, "fp8", 3, SMALL),
         DeltaCase("delta", DeltaHeads(1, WIDTH), 1, 3, SMALL),
         KernelCase("streams", Reading(Mixer(4, 1024, 2, 1e-6, 1e-5), 1), SMALL),
+        KernelCase("merge", Merging(2, 8, 128), SMALL),
         KernelCase("depth", DepthAttention(2, 1, 1024), SMALL),
         kimi,
         replace(kimi, name="drafts glm-5.2 mtp", config=glm, speculate="mtp"),

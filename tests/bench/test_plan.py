@@ -52,6 +52,8 @@ def test_the_command_ranks_every_mesh_of_a_bare_config(tmp_path, capsys):
     meshes = {each["mesh"]: each for each in answer["meshes"]}
     by_rank, by_head = meshes["dp=8,tp=1,ep=8"], meshes["dp=1,tp=8,ep=8"]
     assert len(meshes) == 40 and by_rank["kv_tokens"] > 8_000_000 > 4 * by_head["kv_tokens"]
+    long = [each["estimate"]["long_ttft_seconds"] for each in answer["meshes"] if each["fits"]]
+    assert long[0] <= 2 * min(long) < by_rank["estimate"]["long_ttft_seconds"]
     assert by_rank["estimate"]["stream_seconds_per_token"] > by_head["estimate"]["stream_seconds_per_token"]
     print_plan(answer)
     printed, speeds = capsys.readouterr().out, answer["estimate"]
@@ -63,19 +65,10 @@ def test_the_command_ranks_every_mesh_of_a_bare_config(tmp_path, capsys):
     assert sum(speeds["stream_breakdown"].values()) == pytest.approx(speeds["stream_seconds_per_token"])
 
 
-def test_the_default_mesh_does_not_leave_a_long_prompt_to_one_gpu():
-    def ttft(mesh):
-        question = Question(input_tokens=131_072)
-        return plan("kimi-k2.6", Options(mesh=mesh, kv_dtype="fp8"), question)["ttft_seconds"]
-
-    default = plan("kimi-k2.6", Options(kv_dtype="fp8"), Question())["mesh"]
-    assert ttft(default) < ttft("dp=8,ep=2") / 3
-
-
 def test_no_mesh_is_chosen_that_holds_less_than_was_asked_or_a_shorter_context():
-    roomy = plan("kimi-k2.6", Options(kv_dtype="fp8", kv_tokens=8_000_000), Question())
-    assert roomy["fits"] and roomy["mesh"].startswith("dp=8,")
-    tight = plan("glm-5.2-fp8", Options(kv_dtype="fp8", role="decode"), Question())
+    roomy = plan("kimi-k2.6", Options(kv_dtype="fp8", kv_tokens=8_000_000, mesh="ep=1"), Question())
+    assert roomy["fits"] and roomy["mesh"] == "dp=1,tp=8,ep=1,cp=8"
+    tight = plan("glm-5.2-fp8", Options(kv_dtype="fp8", role="decode", mesh="ep=1,cp=1", speculate="ngram"), Question())
     assert 2**20 > tight["max_context"] == max(each["max_context"] for each in tight["meshes"])
 
 

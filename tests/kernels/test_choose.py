@@ -49,7 +49,7 @@ def test_a_gate_without_its_bounds_is_found(gate):
     def unbounded(*arguments, gated):
         return sound.grouped_matmul(*arguments, gated=gated and SWIGLU)
 
-    sound, matrices = cpu.kernels(), frozenset({("nvfp4" if gate.limit else "mxfp4", 96)})
+    sound, matrices = cpu.kernels(), frozenset({("bfloat16", 96)})
     error = checks(dataclasses.replace(NEEDS, matrices=matrices, gate=gate))["grouped_matmul"]
     assert error(sound) < TOLERANCE < error(dataclasses.replace(sound, grouped_matmul=unbounded))
 

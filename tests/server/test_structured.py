@@ -79,7 +79,7 @@ def test_s8_none_gives_neither_calls_nor_markup(speaking):
     eager = dict.fromkeys(range(tiny.START + 1, tiny.START + 1 + len(ADDED)), 5)
     replies = speaking.generate(POEM, tools=TOOLS, tool_choice="none", logit_bias=eager, n=4, max_tokens=20, seed=0)
     assert not any(reply.tool_calls for reply in replies)
-    of_calls = speaking._prompter._markers.keys() - speaking._prompter._thought_markers.keys()
+    of_calls = set(speaking._prompter._format.call_tokens)
     assert of_calls and not any(of_calls & set(reply.token_ids) for reply in replies)
 
 

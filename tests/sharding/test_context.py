@@ -62,7 +62,7 @@ def test_eight_h200s_hold_eight_times_as_much_and_are_about_as_quick(model, toke
     assert dealt["ttft_seconds"] <= 1.2 * copied["ttft_seconds"]
 
 
-@pytest.mark.parametrize("model", ["kimi-k2.6", pytest.param("glm-5.2-fp8", marks=exhaustive), "glm-4.7"])
+@pytest.mark.parametrize("model", [pytest.param("glm-5.2-fp8", marks=exhaustive), "glm-4.7"])  # test_plan.py has Kimi
 def test_the_default_mesh_is_not_twice_as_slow_for_a_long_prompt_as_the_best(model):
     meshes = plan(model, Options(kv_dtype="fp8", weights="int4"), Question())["meshes"]
     seconds = [each["estimate"]["long_ttft_seconds"] for each in meshes if each["fits"]]

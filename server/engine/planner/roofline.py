@@ -6,7 +6,7 @@ experts at random. docs/planning.md sets the results beside published ones.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -113,10 +113,10 @@ class Step:
                 [each for each in linears(drafter) if each not in apart],
             )
         self._linears = [(linear, size_of(linear.weights.get_value())) for linear in [*matrices, self._head]]
-        self._splits = [decoder.embedding.source.parts[0][1][0].split]  # of each sum across devices
+        self._splits = Counter([decoder.embedding.source.parts[0][1][0].split])  # of each sum across devices
         for layers in blocks:
             mlp = layers.mlp.routed if isinstance(layers.mlp, Experts) else layers.mlp
-            self._splits += [layers.attention.out.source.split, mlp.split]
+            self._splits.update([layers.attention.out.source.split, mlp.split])
         self._group = context_group(self._config, decoder.layout)
         self._paged = sum(not kind.is_recurrent for kind in self._config.layers)
         self._state = None if of_head else decoder.cache.state
@@ -152,7 +152,9 @@ class Step:
         parts["dense"] += len(config.layers) * self._moving(own * tokens * config.hidden * self._residual_bytes())
         parts["attention"] = self._attention(own, tokens, context) + self._selection(own, tokens, context)
         parts["attention"] += self._recurrence(own, tokens)
-        parts["collectives"] = sum(self._collectives(split, own * tokens) for split in self._splits)
+        parts["collectives"] = sum(
+            count * self._collectives(split, own * tokens) for split, count in self._splits.items()
+        )
         parts["collectives"] += self._sharing_context(own * tokens)
         parts["sampling"] = self._sampling(own * drawn)
         return dict(parts)
@@ -170,7 +172,7 @@ class Step:
         xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES
         xla += RECURRENT_LAUNCHES * (layers - paged)
         pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel
-        collectives = sum(map(_collective_count, self._splits))
+        collectives = sum(map(_collective_count, self._splits.elements()))
         if self._group.ways > 1:  # a choice that is dealt has no pieces to merge, so one merge replaces another
             pallas, xla = pallas + paged * (not indexers), xla + 2 * paged + 6 * indexers
             collectives += 2 * paged

@@ -18,6 +18,7 @@ KEY, HEADS = b"key", (0, 1)
 HOLDINGS = SimpleNamespace(
     senders=lambda rank: [0], local=lambda rank: [0], heads_of=lambda device: HEADS, drafter="", own_arrays=1
 )
+HOLDINGS.of_block = lambda count: HOLDINGS
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_a_block_that_cannot_be_sent_fails_its_transfer(link, caplog, broken):
 
 
 def test_a_block_that_cannot_be_staged_fails_its_transfer(link, caplog):
-    buffer = RecvBuffer(link, HOLDINGS, SimpleNamespace(local={}), [jax.ShapeDtypeStruct((1, 1), "int8")])
+    buffer = RecvBuffer(link, HOLDINGS, SimpleNamespace(local={}), ([jax.ShapeDtypeStruct((1, 1), "int8")], None))
     buffer.handle(Fetch(KEY, 0, 1, [(LEADER, HEADS)], 0), LEADER, [])
     assert link.heard.get(timeout=30) == Get(KEY, 0, HEADS)
     buffer.handle(Data(KEY, 0, HEADS, 0), LEADER, [])  # it lacks its frame
