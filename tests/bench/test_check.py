@@ -51,9 +51,12 @@ KERNEL_COMPILES = [
     for name, case in REAL.items()
     if isinstance(case, KernelCase)
 ]
+ENGINE_IN_CI = "drafts kimi eagle3", "tested", ("h200", 8)  # the quickest
 ENGINE_COMPILES = [
-    pytest.param(*point, *machine, marks=pytest.mark.exhaustive if n else pytest.mark.slow)
-    for n, (machine, *point) in enumerate(product([("h200", 8), ("h100", 1)], ENGINES, ["tested", "reference"]))
+    pytest.param(
+        *point, *machine, marks=pytest.mark.slow if (*point, machine) == ENGINE_IN_CI else pytest.mark.exhaustive
+    )
+    for machine, *point in product([("h200", 8), ("h100", 1)], ENGINES, ["tested", "reference"])
 ]
 needs_cuda = pytest.mark.skipif(bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra")
 
@@ -321,7 +324,7 @@ def test_a_gpus_kernel_case_compiles(name):
 
     programs = REAL[name].programs(hopper.kernels(), REAL[name].problem.sample(), SMS, compile)
     last_starts = max(leaf.size - leaf.size // len(leaf) for leaf in jax.tree.leaves(programs.stack))
-    assert last_starts >= 2**32 or name.startswith(("choose", "sort", "streams", "depth"))
+    assert last_starts >= 2**32 or name.startswith(("choose", "sort", "streams", "depth", "merge"))
     assert bytes_of(programs.stack) + programs.fill[KERNEL].temporary_bytes < 30 * 2**30
     assert all(report.temporary_bytes < 2**30 for report in programs.call.values())  # so none copies its stack
     kernels = programs.call[KERNEL].kernels

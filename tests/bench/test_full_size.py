@@ -28,7 +28,7 @@ CASES = {
     "glm in fp8": (GLM, "h200", {"mesh": "tp=8,ep=1", "memory_fraction": 1}),
 }
 # Each takes two minutes. CI has K3 on two hosts.
-MARKS = dict.fromkeys(CASES, pytest.mark.exhaustive) | dict.fromkeys(["kimi on h200", "glm in int4"], pytest.mark.slow)
+MARKS = dict.fromkeys(CASES, pytest.mark.exhaustive) | {"glm in int4": pytest.mark.slow}
 MOST_LAUNCHES, MOST_SUBMISSIONS = {KIMI: 30, GLM: 34}, 10
 
 
@@ -98,7 +98,7 @@ class Step(NamedTuple):
 
 
 TP, DP, CP = "tp=8,ep=1", "dp=8,ep=8", "tp=8,ep=1,cp=8"
-PLANNED = {(KIMI, DP): "kimi on h200", (GLM, TP): "glm in int4"}  # whose compiles are shared
+PLANNED = {(GLM, TP): "glm in int4"}  # whose compiles are shared
 
 
 def steps(*sizes, slow):

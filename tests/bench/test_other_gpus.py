@@ -73,7 +73,7 @@ def compiled(model, gpu, *flags):
     return counts
 
 
-@pytest.mark.parametrize(("model", "gpu"), replicas((GLM, "b200")))
+@pytest.mark.parametrize(("model", "gpu"), replicas((KIMI, "a100")))
 def test_a_decode_step_of_64_streams(model, gpu):
     counts = compiled(model, gpu)
     assert 0 < counts["waits"] < 500

@@ -8,11 +8,11 @@ from support import hybrids, releases, tiny
 from support.oracle import assert_cached_runs_match, assert_matches, recorded, stats
 
 # test_hybrids.py takes the models with recurrent layers through their cases without an engine.
-MARKS = dict.fromkeys(hybrids.NAMES, pytest.mark.exhaustive) | {"kimi-linear": pytest.mark.slow}
+MARKS = dict.fromkeys([*hybrids.NAMES, "glm-5"], pytest.mark.exhaustive) | {"kimi-linear": pytest.mark.slow}
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("name", [pytest.param("granite", marks=pytest.mark.slow), "smollm"])
+@pytest.mark.parametrize("name", [pytest.param("granite", marks=pytest.mark.exhaustive), "smollm"])
 def test_trained_model(name):
     oracle = recorded(name)
     runs = oracle["runs"]
@@ -45,7 +45,7 @@ def test_kimi_and_glm_as_published(name, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.slow if name in ("kimi-k2.5", "glm-5.2") else pytest.mark.exhaustive)
+        pytest.param(name, marks=pytest.mark.slow if name == "glm-5.2" else pytest.mark.exhaustive)
         for name in releases.RELEASES
     ],
 )

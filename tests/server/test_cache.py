@@ -83,7 +83,7 @@ def test_s15_cancelling_and_retrying_a_shared_prefix_harms_nobody(server):
     assert server.metric("ascua:page_tag_mismatches_total") == 0
 
 
-@pytest.mark.parametrize("name", ["glm-4.7", "glm-5"])
+@pytest.mark.parametrize("name", [pytest.param("glm-4.7", marks=pytest.mark.exhaustive), "glm-5"])
 def test_fp8_pages_give_the_same_under_eviction_and_preemption(tmp_path, name):
     sizes = {"kv_tokens": 384, "max_running": 4, "max_step_tokens": 4}
     engine = ascua.Engine(releases.write_release(tmp_path, name), dtype="float32", kv_dtype="fp8", layers=1, **sizes)

@@ -328,7 +328,9 @@ MESHES = {  # the model, its changes, each pool's flags, and their hosts
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", MESHES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.exhaustive] * (case == "mla")) for case in MESHES]
+)
 def test_pages_cross_between_meshes_hosts_and_precisions(tmp_path, case):
     name, changes, *flags, hosts = MESHES[case]
     model = releases.write_release(tmp_path / "model", name, **changes)

@@ -75,7 +75,7 @@ def test_a_reply_may_run_to_the_end_of_the_context(engines):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kimi-k2.5", "glm-5.2"])
+@pytest.mark.parametrize("name", [pytest.param("kimi-k2.5", marks=pytest.mark.exhaustive), "glm-5.2"])
 def test_with_latent_and_sparse_attention(name, tmp_path):
     assert_exact(pair(releases.write_release(tmp_path, name)), prompts(0), temperature=0)
 

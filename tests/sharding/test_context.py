@@ -52,7 +52,9 @@ def test_a_head_drafts_as_in_transformers(tmp_path, name):
     assert [each[::4] for each in logits] == [pytest.approx(each, abs=0.002) for each in run["logits"]]
 
 
-@pytest.mark.parametrize(("model", "tokens"), [("kimi-k2.6", 10_000_000), ("glm-5.2-fp8", 8_000_000)])
+@pytest.mark.parametrize(
+    ("model", "tokens"), [("kimi-k2.6", 10_000_000), pytest.param("glm-5.2-fp8", 8_000_000, marks=exhaustive)]
+)
 def test_eight_h200s_hold_eight_times_as_much_and_are_about_as_quick(model, tokens):
     def planned(mesh):
         return plan(model, Options(mesh=mesh, weights="int4", kv_dtype="fp8"), Question(input_tokens=131072))

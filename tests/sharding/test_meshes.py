@@ -59,7 +59,8 @@ def check(folder, kinds_and_meshes, hosts):
 
 @pytest.mark.slow
 def test_each_model_on_one_mesh(tmp_path):
-    check(tmp_path, {"gqa": [EACH_ALONE[0]], "mla": [ALL_TOGETHER], "sparse": [EACH_ALONE[1]]}, hosts=1)
+    """test_state.py has a sparse one."""
+    check(tmp_path, {"gqa": [EACH_ALONE[0]], "mla": [ALL_TOGETHER]}, hosts=1)
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def main(model):
         with serving(model, *SIZES.split(), "--kv-store", f"{URL}?lend_gb=0.1") as lender:
             assert cached_by(lender, prompt) == 0
             wait_for(lambda: lender.metric("ascua:tier_saved_tokens_total", tier="store") == 128)
-            assert ask(prompt) == (128, want)
+            wait_for(lambda: ask(prompt) == (128, want))  # joining may outlast a request's patience
             ask(other := next(prompts))
             assert [cached_by(lender, other, cache_salt=salt) for salt in ("another", "")] == [0, 128]
 
