@@ -1,6 +1,7 @@
-"""A decoder that holds only shapes: first in a checkpoint's formats, then cut for a mesh."""
+"""A decoder that holds only shapes: first in a checkpoint's formats, then cut for a mesh and its stages."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,7 +11,8 @@ from ..kernels.backend import Kernels
 from ..kernels.weights import COLUMNS_PER_SCALE, Storage
 from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.layers.parameters import Linear, Role, Source
+from ..model.layers.parameters import Linear, Role, Source, Table
+from ..model.stages import cut_layers
 from ..sharding.layout import Layout
 from ..sharding.mesh import Mesh
 from ..sharding.rules import Rules
@@ -36,7 +38,7 @@ def describe_decoder(
 
 
 def shard_decoder(whole: Decoder, mesh: Mesh, rules: Rules, kernels: Kernels) -> Decoder:
-    """One device's share, as `kernels` want it laid out. Raises ValueError, with the reason, if there is none."""
+    """One device's share of every layer, as `kernels` want it. Raises ValueError, with the reason, if there is none."""
     blocks: dict[str, int] = {}
     for linear in linears(whole):
         blocks[linear.columns.axis] = max(blocks.get(linear.columns.axis, 1), COLUMNS_PER_SCALE.get(linear.storage, 1))
@@ -45,6 +47,27 @@ def shard_decoder(whole: Decoder, mesh: Mesh, rules: Rules, kernels: Kernels) ->
         linear.store_as(like.storage, kernels)
     share.embedding.store_as(whole.embedding.values.get_value().dtype)
     return share
+
+
+def stages_of(share: Decoder) -> list[Decoder]:
+    """What the devices of each stage hold of a share. Without a pipeline, that is the share itself."""
+    if share.layout.mesh.pp == 1:
+        return [share]
+
+    def key(holder: Linear | Table, layer: int) -> tuple[str, Any]:
+        return holder.source.names(layer, 0)[0], isinstance(holder, Linear) and holder.shape[1:]
+
+    like: dict[Any, Any] = {
+        key(each, layer): each for each in holders(share) for layer in range(len(each.source.stack.prefixes))
+    }
+    stages = [
+        Decoder(share.config, share.dtype, share.kv_dtype, share.order, share.layout, layers)
+        for layers in cut_layers(share.config, share.layout.mesh.pp)
+    ]
+    for holder in (each for stage in stages for each in holders(stage)):
+        holder.store_like(like[key(holder, 0)])
+    stages[0].tower = share.tower
+    return stages
 
 
 def _as_stored(checkpoint: Checkpoint, source: Source, dtype: DTypeLike) -> Storage:

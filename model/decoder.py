@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +22,22 @@ from .drafts.mtp import Mtp
 from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
 from .layers.residual import Stream, connect
+from .stages import cut_layers
 from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step, index_heads
 from .vision.tower import Tower
 
 LONGEST_PERIOD = 8  # layers
 
 
+class Handed(NamedTuple):
+    """From one stage of a pipeline to the next."""
+
+    stream: Stream
+    taps: dict[int, jax.Array]  # by layer: the inputs [T, hidden] that a draft head will read
+
+
 class Passed(NamedTuple):
-    hidden: jax.Array  # [T, hidden], after the last norm
+    hidden: Any  # [T, hidden], after the last norm; or a Handed, if there are more stages
     pool: Pool
     load: jax.Array  # as in Carry
     states: jax.Array | None  # [T, hidden]: what a draft head reads
@@ -49,19 +58,22 @@ class Decoder(nnx.Module):
         kv_dtype: DTypeLike = jnp.bfloat16,
         formats: Sequence[Hashable] | None = None,
         layout: Layout | None = None,
+        layers: range | None = None,
     ) -> None:
-        """Layers share a stack if they are of one kind and their `formats` are equal."""
+        """Layers of one kind share a stack if their `formats` are equal. A pipeline's stage has some `layers`."""
         self.config, self.dtype, self.kv_dtype = config, dtype, kv_dtype
         self.layout = layout = layout or Layout()
         if layout.mesh.ep > 1 and not any(kind.has_experts for kind in config.layers):
             raise ValueError(f"ep is {layout.mesh.ep}, but the model has no experts")
         if layout.mesh.cp > 1 and isinstance(config.attention, GroupedQuery):
             raise ValueError(f"cp is {layout.mesh.cp}, but only latent attention (MLA) splits its pages by position")
-        keys = list(zip(config.layers, formats or config.layers, strict=True))
+        cut_layers(config, layout.mesh.pp)
+        self.layers = layers = layers or range(len(config.layers))
+        keys = list(zip(config.layers, formats or config.layers, strict=True))[layers.start : layers.stop]
         distinct = list(dict.fromkeys(keys))
         self.order = tuple(map(distinct.index, keys))  # each layer's stack
         stacks = [
-            Stack(tuple(f"model.layers.{n}." for n, other in enumerate(keys) if other == key), layout)
+            Stack(tuple(f"model.layers.{n}." for n, other in zip(layers, keys, strict=True) if other == key), layout)
             for key in distinct
         ]
         self.stacks = nnx.List(
@@ -69,20 +81,38 @@ class Decoder(nnx.Module):
         )
 
         top, vocab = Stack(("",), layout), layout.spread("embedding_vocab", config.vocab)
-        # Apart from the head even when the two are tied, as kernels reorder and quantise the head.
-        self.embedding = Table(top, {"model.embed_tokens.weight": (vocab, config.hidden)})
+        head = config.head if self.is_last else None
+        if self.is_first or head:
+            # Apart from the head even when the two are tied, as kernels reorder and quantise the head.
+            self.embedding = Table(top, {"model.embed_tokens.weight": (vocab, config.hidden)})
         self.residual = connect(top, config, "output", dtype)
-        self.norm = Norm(top, "model.norm", config.hidden, config.norm_eps)
-        self.head = projection(top, config.hidden, {"lm_head": layout.spread("head_vocab", config.vocab)})
-        head = config.head
+        if self.is_last:
+            self.norm = Norm(top, "model.norm", config.hidden, config.norm_eps)
+            self.head = projection(top, config.hidden, {"lm_head": layout.spread("head_vocab", config.vocab)})
         self.drafter = head and (DSpark if head.block else Eagle if head.taps else Mtp)(
             head, config.vocab, layout, dtype
         )
         self.tower: Tower | None = nnx.data(None)  # given to the share that is served, if there is room for it
 
     @property
+    def is_first(self) -> bool:
+        return self.layers.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == len(self.config.layers)
+
+    @property
     def cache(self) -> CacheSpec:
-        return CacheSpec.of(self.config, self.layout, self.kv_dtype, self.dtype)
+        config, head = self.config, self.config.head if self.is_last else None
+        own = replace(config, layers=config.layers[self.layers.start : self.layers.stop], head=head)
+        return CacheSpec.of(own, self.layout, self.kv_dtype, self.dtype)
+
+    def handed_shapes(self, tokens: int) -> Handed:
+        """Of what it gets from the stage before it."""
+        rows, head = jax.ShapeDtypeStruct((tokens, self.config.hidden), jnp.float32), self.config.head
+        taps = {layer: rows for layer in (head.taps if head else ()) if layer < self.layers.start}
+        return Handed(jax.eval_shape(self.residual.start, rows), taps)
 
     def __call__(
         self,
@@ -92,6 +122,7 @@ class Decoder(nnx.Module):
         kernels: Kernels,
         may_write: jax.Array | None = None,
         seen: jax.Array | None = None,
+        handed: Handed | None = None,
     ) -> Passed:
         """Appends the batch's tokens [T] to the pool.
 
@@ -103,19 +134,23 @@ class Decoder(nnx.Module):
             begin_step(config, self.layout, batch, pool, kernels, may_write),
             config.head.taps if config.head else (),
         )
-        embeddings = self._embed(tokens) * config.embedding_scale
-        if seen is not None:
-            embeddings = jnp.where(tokens[:, None] < 0, seen[jnp.maximum(~tokens, 0)], embeddings)
+        stream, inputs = handed or self._begin(tokens, seen)
         memory = self._memory(config, pool._replace(draft=None), len(tokens))
-        carry = Carry(self.residual.start(embeddings), memory, jnp.zeros(len(order), jnp.int32))
-        inputs = {0: embeddings}  # by layer
-        for start, end in itertools.pairwise(sorted({0, *taps, len(order)})):
-            done = [jnp.int32(order[:start].count(stack)) for stack in range(len(self.stacks))]
-            carry = self._run(order[start:end], done, step, 0, carry)
-            inputs[end] = self._tap(carry.stream, end, step)
+        carry = Carry(stream, memory, jnp.zeros(len(config.layers), jnp.int32))
+        first, stop, inputs = self.layers.start, self.layers.stop, dict(inputs)
+        for start, end in itertools.pairwise(sorted({first, stop, *(layer for layer in taps if layer in self.layers)})):
+            if start in taps and start:
+                inputs[start] = self._tap(carry.stream, start, step).astype(jnp.float32)
+            done = [jnp.int32(order[: start - first].count(stack)) for stack in range(len(self.stacks))]
+            carry = self._run(order[start - first : end - first], done, step, 0, carry)
+        pool = carry.memory.pool._replace(draft=pool.draft)
+        if not self.is_last:
+            return Passed(Handed(carry.stream, inputs), pool, carry.load, None)
+        if stop in taps:
+            inputs[stop] = self._tap(carry.stream, stop, step)
         hidden = self.norm(self.residual.finish(carry.stream, step), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
-        return Passed(hidden, carry.memory.pool._replace(draft=pool.draft), carry.load, states)
+        return Passed(hidden, pool, carry.load, states)
 
     def logits(self, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
         """[R, vocab] in float32, of which the first `count` rows are computed."""
@@ -172,6 +207,12 @@ class Decoder(nnx.Module):
         logits = self._own_logits(hidden, step.count[0] // rows * drafts, kernels)
         return logits.reshape(len(last), drafts, -1), pool._replace(draft=memory.pool)
 
+    def _begin(self, tokens: jax.Array, seen: jax.Array | None) -> Handed:
+        embeddings, head = self._embed(tokens) * self.config.embedding_scale, self.config.head
+        if seen is not None:
+            embeddings = jnp.where(tokens[:, None] < 0, seen[jnp.maximum(~tokens, 0)], embeddings)
+        return Handed(self.residual.start(embeddings), {0: embeddings} if head and 0 in head.taps else {})
+
     def _own_logits(self, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
         """Over the draft head's vocabulary."""
         assert self.config.head
@@ -183,10 +224,10 @@ class Decoder(nnx.Module):
         """What a draft head reads after so many layers."""
         if not (self.config.head and self.config.head.taps_mix):
             return self.residual.tap(stream, layers)
-        if layers == len(self.order):
+        if layers == len(self.config.layers):
             return self.residual.finish(stream, step)
-        stack = self.order[layers]
-        at = Position.first()._replace(stack=jnp.int32(self.order[:layers].count(stack)), model=jnp.int32(layers))
+        *before, stack = self.order[: layers - self.layers.start + 1]
+        at = Position.first()._replace(stack=jnp.int32(before.count(stack)), model=jnp.int32(layers))
         return self.stacks[stack].to_attention.read(stream, at, step)[0]
 
     def _memory(self, config: Config, pool: Pool, tokens: int) -> Memory:
@@ -213,7 +254,9 @@ class Decoder(nnx.Module):
             indexers = sum(count for count, kind in kinds if kind.has_indexer)
             paged = sum(count for count, kind in kinds if not kind.is_recurrent)
             recurrent = sum(count for count, kind in kinds if kind.is_recurrent)
-            at = Position(done[order[0]], *map(jnp.asarray, (sum(done), indexers, paged, recurrent)))
+            at = Position(
+                done[order[0]], *map(jnp.asarray, (self.layers.start + sum(done), indexers, paged, recurrent))
+            )
             return self.stacks[order[0]](carry, at, step)
         for body, times in find_repeats(order):
             carry = jax.lax.fori_loop(0, times, functools.partial(self._run, body, done, step), carry)

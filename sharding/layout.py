@@ -48,12 +48,12 @@ class Layout:
 
     def __post_init__(self) -> None:
         mesh, axes = self.mesh, {*self.rules["experts"], *self.rules["expert_width"]}
-        if mesh.devices % mesh.ep:
-            raise ValueError(f"ep={mesh.ep} does not divide the {mesh.devices} devices of dp x tp")
+        if mesh.stage_devices % mesh.ep:
+            raise ValueError(f"ep={mesh.ep} does not divide the {mesh.stage_devices} devices of dp x tp")
         if mesh.ep > 1 and "ep" not in axes:
             raise ValueError(f"ep is {mesh.ep}, but the sharding rules split nothing over it")
         if mesh.ep > 1 and mesh.etp > 1 and "etp" not in axes:
-            raise ValueError(f"the sharding rules split nothing over etp, so ep must be {mesh.devices} or 1")
+            raise ValueError(f"the sharding rules split nothing over etp, so ep must be {mesh.stage_devices} or 1")
         if mesh.cp > 1 and not self.rules["heads"]:
             raise ValueError(f"cp is {mesh.cp}, which needs the sharding rules to split heads over tp")
 

@@ -1,8 +1,8 @@
-"""The mesh: each device's place along five axes. Imports no JAX.
+"""The mesh: each device's place along six axes. Imports no JAX.
 
 Devices are numbered host by host, and counted out twice: as dp x tp for attention, and as ep x etp for experts. In both
 the second axis runs fastest, so its traffic stays within a host where it can. Each cp neighbours along tp
-share out a request's pages.
+share out a request's pages. A pipeline has pp such sets of devices, each for a run of the layers.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MOST_DEVICES = 4096
+RARE_AXES = ("cp", "pp")
 
 
 @dataclass(frozen=True)
@@ -21,37 +22,44 @@ class Mesh:
     tp: int = 1
     ep: int = 1
     cp: int = 1
+    pp: int = 1
 
     def __str__(self) -> str:
-        return format_axes({axis: size for axis, size in vars(self).items() if axis != "cp" or size > 1})
+        return format_axes({axis: size for axis, size in vars(self).items() if axis not in RARE_AXES or size > 1})
 
     @property
     def devices(self) -> int:
+        return self.pp * self.stage_devices
+
+    @property
+    def stage_devices(self) -> int:
+        """Those that run a layer together."""
         return self.dp * self.tp
 
     @property
     def etp(self) -> int:
-        """What ep leaves of the devices."""
-        return self.devices // self.ep
+        """What ep leaves of them."""
+        return self.stage_devices // self.ep
 
     def coordinate(self, axis: str, device: Any) -> Any:
-        """`device` is a number, known or traced."""
+        """`device` is a number within its stage, known or traced."""
         return {"dp": device // self.tp, "tp": device % self.tp, "ep": device // self.etp, "etp": device % self.etp}[
             axis
         ]
 
 
-def all_meshes(devices: int) -> list[Mesh]:
-    divisors = [number for number in range(1, devices + 1) if devices % number == 0]
+def all_meshes(devices: int, pp: int = 1) -> list[Mesh]:
+    own, rest = divmod(devices, pp)
+    divisors = [number for number in range(1, own + 1) if not rest and own % number == 0]
     sizes = itertools.product(divisors, repeat=3)
-    return [Mesh(dp, devices // dp, ep, cp) for dp, ep, cp in sizes if devices // dp % cp == 0]
+    return [Mesh(dp, own // dp, ep, cp, pp) for dp, ep, cp in sizes if own // dp % cp == 0]
 
 
 def parse_axes(text: str) -> dict[str, int]:
     """The axes that a text such as "dp=2,tp=4" gives."""
     axes: dict[str, int] = {}
     for item in text.split(","):
-        match = re.fullmatch(r"\s*(dp|tp|ep|cp)\s*=\s*([1-9][0-9]{0,5})\s*", item)
+        match = re.fullmatch(r"\s*(dp|tp|ep|cp|pp)\s*=\s*([1-9][0-9]{0,5})\s*", item)
         if not match:
             raise ValueError(f"--mesh must look like dp=2,tp=4,ep=8, with sizes of at least 1, not {text[:100]!r}")
         if match[1] in axes:
@@ -69,9 +77,10 @@ def format_axes(axes: Mapping[str, int]) -> str:
 
 
 def fixes_devices(axes: Mapping[str, int]) -> bool:
-    """Then whichever of dp, tp and cp is left out is 1."""
+    """Then whichever of dp, tp, cp and pp is left out is 1."""
     return "dp" in axes or "tp" in axes
 
 
 def fewest_devices(axes: Mapping[str, int]) -> int:
-    return axes.get("dp", 1) * axes.get("tp", 1) if fixes_devices(axes) else math.lcm(*axes.values())
+    mesh = Mesh(**axes)
+    return mesh.devices if fixes_devices(axes) else mesh.pp * math.lcm(mesh.ep, mesh.cp)

@@ -32,7 +32,7 @@ class Split:
     @property
     def spans(self) -> tuple[str, ...]:
         """Which of dp and tp its devices lie along."""
-        is_everywhere = self.ways == self.mesh.devices
+        is_everywhere = self.ways == self.mesh.stage_devices
         return tuple(
             axis for axis in EVERY_AXIS if axis in self.axes or (is_everywhere and getattr(self.mesh, axis) > 1)
         )

@@ -29,8 +29,8 @@ class GroupedQueryAttention(nnx.Module):
             queries, keys = self.query_norm(queries, at.stack), self.key_norm(keys, at.stack)
         queries, keys = step.rotate(queries), step.rotate(keys)
         rows = widen(jnp.stack([keys, values], axis=1), step.heads.dim)
-        kv = memory.pool.kv.write(at.model, *jnp.divmod(step.places, PAGE_SIZE), rows, self._stretches(keys, queries))
-        attended = step.attend(widen(queries, step.heads.dim), kv, at.model).out
+        kv = memory.pool.kv.write(at.paged, *jnp.divmod(step.places, PAGE_SIZE), rows, self._stretches(keys, queries))
+        attended = step.attend(widen(queries, step.heads.dim), kv, at.paged).out
         attended = attended[..., : self.shape.dim].reshape(len(x), -1)
         out = self.out.source.split.reduce(self.out(attended, at.stack, step.count, step.kernels), x.dtype)
         return out, Memory(memory.pool._replace(kv=kv), None)

@@ -70,6 +70,9 @@ class Table(nnx.Module):
     def store_as(self, dtype: DTypeLike) -> None:
         self.values.set_value(self.values.get_value().update(dtype=dtype))
 
+    def store_like(self, other: "Table") -> None:
+        self.store_as(other.values.get_value().dtype)
+
     def __getitem__(self, index: jax.Array | int | tuple) -> jax.Array:
         return self.values.get_value()[index].astype(jnp.float32)
 
@@ -96,6 +99,11 @@ class Linear(nnx.Module):
             )
         self.storage = storage
         self.weights = nnx.Param(_arranged(kernels.arrange, self.shape, storage))
+
+    def store_like(self, other: "Linear") -> None:
+        """That has the same matrix for other layers too."""
+        self.storage, shapes = other.storage, other.weights.get_value()
+        self.weights = nnx.Param(jax.tree.map(lambda like: like.update(shape=(self.shape[0], *like.shape[1:])), shapes))
 
     def __call__(
         self,

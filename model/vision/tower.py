@@ -43,7 +43,7 @@ class Block(NamedTuple):
 class Tower(nnx.Module):
     def __init__(self, vision: Vision, dtype: DTypeLike = jnp.bfloat16, layout: Layout | None = None) -> None:
         layout = layout or Layout()
-        self.vision, self.dtype, self.devices = vision, dtype, layout.mesh.devices
+        self.vision, self.dtype, self.devices = vision, dtype, layout.mesh.stage_devices
         top, table = Stack(("",), layout), vision.positions
         self.embedding = Dense(top, vision.embedding, dtype)
         self.positions = table and Table(top, {table.name: (table.rows * table.columns, vision.width)})

@@ -79,6 +79,7 @@ class Limits:
     bucket_ratio: int = 4
     more_buckets: tuple[int, ...] = ()  # where padding would cost most
     ranks: int = 1
+    stages: int = 1  # of a pipeline. Only the last draws tokens, so the host hands each request's progress to the rest
     cp: int = 1  # a request's page i is on device i mod cp, and so is the pool's
     role: str = "both"
     block_pages: int = 0  # that travel together, between pools or to and from the tiers
@@ -137,7 +138,8 @@ class Limits:
     def upload_sizes(self, bucket: int) -> tuple[int, ...]:
         sequences = min(bucket, self.slots)
         stamps = sequences * (2 + self.drafts // self.page_size) + bucket // self.page_size
-        return bucket, sequences + 1, sequences + 1, sequences, sequences, 3 * stamps, 3 * (48 + 3 * stamps)
+        writes = 48 + 3 * stamps + (2 * sequences + min(bucket, self.sampled_rows)) * (self.stages > 1)
+        return bucket, sequences + 1, sequences + 1, sequences, sequences, 3 * stamps, 3 * writes
 
     def unpack(self, upload: Any, bucket: int) -> "Upload":
         """Views of one rank's upload, on the host or on the device."""

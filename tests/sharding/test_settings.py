@@ -51,7 +51,7 @@ def test_spellings_of_a_mesh():
     assert options_of(parse_arguments(words)).axes == Options(mesh={"dp": 2, "tp": 4, "ep": 8}).axes
 
 
-@pytest.mark.parametrize("mesh", ["", "8", "tp=0", "pp=2", "tp=2,tp=2", "dp=100,tp=100"])
+@pytest.mark.parametrize("mesh", ["", "8", "tp=0", "sp=2", "tp=2,tp=2", "dp=100,tp=100"])
 def test_a_bad_mesh_is_refused(mesh):
     with pytest.raises(ValueError, match="--mesh"):
         Options(mesh=mesh)

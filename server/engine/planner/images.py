@@ -51,7 +51,7 @@ def with_tower(chosen: Candidate, vision: Vision, options: Options, machine: Mac
 
 
 def _limits(decoder: Decoder, vision: Vision, limits: Limits, patches: int, on_cpu: bool) -> ImageLimits:
-    devices, group = decoder.layout.mesh.devices, vision.merge**2
+    devices, group = decoder.layout.mesh.stage_devices, vision.merge**2
     rows = (CPU_BLOCK if on_cpu else min(GPU_BLOCK, devices * MOST_ON_A_GPU)) // devices
     block = devices * group * max(rows // group, 1)
     # Every rank's devices do their part of a block, so it takes from each rank's step.

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ....checkpoints.describe import stages_of
 from ....kernels.pages import PAGE_SIZE
 from ....kernels.prefill_attention import WINDOW_BYTES
+from ....model.cache import CacheSpec
 from ....model.config import Blocks, GroupedQuery, Streams
 from ....model.decoder import Decoder
 from ....model.drafts import ngram
@@ -32,7 +34,7 @@ CPU_POOL_BYTES = GIB  # of a host; a CPU shares its memory with everything else 
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes, on each device."""
+    """In bytes, on each device; in a pipeline, of the stage that has the least room."""
 
     limits: Limits
     weights: int
@@ -52,7 +54,17 @@ class Footprint:
 
 
 def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
-    """The options count the whole replica, and each dp rank gets an equal part."""
+    """The options count the whole replica, and each dp rank gets an equal part. All stages have the same limits."""
+    stages = [_measure_stage(stage, decoder.cache, options, machine, images) for stage in stages_of(decoder)]
+    fullest = min(stages, key=lambda each: (not each.fault, each.limits.pages, -each.weights))
+    least = {name: min(getattr(each.limits, name) for each in stages) for name in ("slots", "snapshots")}
+    return dataclasses.replace(fullest, limits=dataclasses.replace(fullest.limits, **least))
+
+
+def _measure_stage(
+    decoder: Decoder, moved: CacheSpec, options: Options, machine: Machine, images: ImageLimits | None
+) -> Footprint:
+    """What is `moved` to other pools and tiers has the layers of every stage."""
     config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
     head_drafts, block = options.head_drafts(config.head), config.head and config.head.block
     # Kernels skip padding, so a CPU, where compiling is slow beside the rest of start-up, has few buckets.
@@ -67,6 +79,7 @@ def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageL
         bucket_ratio=4 if on_cpu else 2,
         more_buckets=(32, 48) if on_cpu else (),
         ranks=ranks,
+        stages=decoder.layout.mesh.pp,
         cp=cp,
         role=options.role,
         has_tiers=bool(options.tiers),
@@ -76,8 +89,8 @@ def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageL
         lookahead=int(bool(config.head) and not block),
         images=images,
     )
-    page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(decoder.cache.shapes(1))
-    tier_page = size_of(decoder.cache.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
+    page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(moved.shapes(1))
+    tier_page = size_of(moved.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
     if options.role != "both" or limits.has_tiers:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
         limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // (tier_page or whole_page), most)))
@@ -86,8 +99,10 @@ def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageL
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
     working += 4 * TIER_BLOCKS * limits.block_pages * tier_page  # staged, being loaded, and of two kinds of save
-    limits, states, moving = _with_states(decoder, limits, options, machine, machine.budget - weights - working)
-    working += moving
+    if moved.state and moved.whole.state:
+        working += 4 * size_of(moved.state.block()) * (options.role != "both")
+        working += (1 + 3 * TIER_SNAPSHOTS) * size_of(moved.whole.state.block()) * limits.has_tiers
+    limits, states = _with_states(decoder, limits, options, machine, machine.budget - weights - working)
     pages = room = (machine.budget - weights - working - states) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))
@@ -114,26 +129,19 @@ def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageL
     return Footprint(limits, weights, working, page, fault, states)
 
 
-def _with_states(
-    decoder: Decoder, limits: Limits, options: Options, machine: Machine, room: int
-) -> tuple[Limits, int, int]:
-    """Also gives the bytes that they take, and that those on their way take. Each slot needs two snapshots."""
+def _with_states(decoder: Decoder, limits: Limits, options: Options, machine: Machine, room: int) -> tuple[Limits, int]:
+    """Also gives the bytes that they take. Each slot needs two snapshots."""
     cache = decoder.cache
     scratch = size_of(cache.share(0, slots=1, tentative=1 + limits.drafts))
-    if not cache.state or not cache.whole.state:
-        return limits, limits.slots * scratch, 0
-    state = size_of(cache.state.block())
-    moving = (
-        4 * state * (options.role != "both")
-        + (1 + 3 * TIER_SNAPSHOTS) * size_of(cache.whole.state.block()) * limits.has_tiers
-    )
-    share = int(STATES_SHARE * (room - moving))
+    if not cache.state:
+        return limits, limits.slots * scratch
+    state, share = size_of(cache.state.block()), int(STATES_SHARE * room)
     share = min(share, CPU_POOL_BYTES // machine.per_host) if machine.on_cpu and not options.memory_fraction else share
     each = 0 if options.no_prefix_cache and options.role == "both" else 2
     slots = limits.slots if options.max_running else max(1, min(limits.slots, share // ((1 + each) * state + scratch)))
     spare = min((share - slots * (state + scratch)) // state, each * (2 * slots + 8))
     limits = dataclasses.replace(limits, slots=slots, snapshots=max(each * slots, spare, 1))
-    return limits, limits.states * state + slots * scratch, moving
+    return limits, limits.states * state + slots * scratch
 
 
 def step_tokens(options: Options, machine: Machine) -> int:
@@ -167,6 +175,7 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
         attention = max(attention, int(replayed * state.heads.share * state.shape.dim * (16 * size + 24)))
     if config.head:  # its taps, apart and joined; its two inputs, likewise; and the states that wait for sampling
         carried += config.hidden * (len(config.head.taps) * (4 + size) + 4 * size + 12)
+    carried *= 1 + (limits.stages > 1)  # what it is handed, and what it hands on
     tables = limits.slots * (PAGES_COLUMN + 4 * limits.pages_for(limits.max_context) + config.vocab)
     logits = 4 * max(limits.slots, SCORED_ROWS) * config.vocab
     forward = max(limits.step_tokens * mlp, limits.step_tokens * attention + window) + limits.step_tokens * carried
@@ -194,7 +203,7 @@ def image_bytes(tower: Tower, images: ImageLimits) -> int:
 def weight_copies(source: Source, part: int) -> int:
     """How many devices hold each value of one tensor of a parameter."""
     cuts = source.experts, *source.parts[part][1]
-    return source.stack.layout.mesh.devices // math.prod(cut.split.ways // cut.copies for cut in cuts)
+    return source.stack.layout.mesh.stage_devices // math.prod(cut.split.ways // cut.copies for cut in cuts)
 
 
 def own_size(holder: Linear | Table) -> int:

@@ -95,7 +95,7 @@ class Planner:
         return best
 
     def _try_all(self) -> list[Candidate]:
-        return self._try(all_meshes(self.machine.devices))[0]
+        return self._try(all_meshes(self.machine.devices, self.options.axes.get("pp", 1)))[0]
 
     def _try(self, meshes: Iterable[Mesh]) -> tuple[list[Candidate], list[str]]:
         found, reasons = [], []
@@ -118,20 +118,21 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
         except ValueError as error:
             return str(error)
 
-    axes, meshes = options.axes, all_meshes(machine.devices)
+    axes, meshes = options.axes, all_meshes(machine.devices, options.axes.get("pp", 1))
     given = {"cp": 1} | axes if fixes_devices(axes) else axes
     faults = {mesh: fault(mesh) for mesh in meshes if given.items() <= vars(mesh).items()}
     if fixes_devices(axes) and fewest_devices(axes) != machine.devices:
-        reason = f"dp x tp is {fewest_devices(axes)}, but must be the number of devices, which is {machine.devices}"
+        product = "pp x " * ("pp" in axes) + "dp x tp"
+        reason = f"{product} is {fewest_devices(axes)}, but must be the number of devices, which is {machine.devices}"
         reason += " (see --cpu-devices)" * machine.on_cpu
     elif not faults:
-        odd = {axis: size for axis, size in axes.items() if machine.devices % size}
+        odd = {axis: size for axis, size in axes.items() if machine.devices % size} or axes
         reason = f"{format_axes(odd)} does not divide the number of devices, which is {machine.devices}"
     elif allowed := [mesh for mesh, reason in faults.items() if not reason]:
         return allowed
     else:
         reason = str(next(iter(faults.values())))
-    _refuse(options, machine, reason, [mesh for mesh in meshes if not fault(mesh)])
+    _refuse(options, machine, reason, [mesh for mesh in meshes or all_meshes(machine.devices) if not fault(mesh)])
 
 
 def _refuse(options: Options, machine: Machine, reason: str, others: list[Mesh]) -> NoReturn:

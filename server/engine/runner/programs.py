@@ -46,7 +46,7 @@ class Programs:
         self._graph, state = nnx.split(decoder)
         self.weight_shapes, self._structure = jax.tree.flatten(state)
         self.kernels, self.limits, self.cache, self._count_load = kernels, limits, decoder.cache, count_load
-        self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.devices
+        self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.stage_devices
         self._group = context_group(decoder.config, decoder.layout)
         tower, images = decoder.tower, limits.images
         self._vision = tower and tower.vision

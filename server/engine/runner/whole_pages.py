@@ -25,7 +25,7 @@ def gather[B: (Pool, States)](
     block: B, tags_match: jax.Array, is_own: jax.Array, cache: CacheSpec, mesh: Mesh
 ) -> tuple[B, jax.Array]:
     """From each device's share of a block, where `is_own` on the rank that saves it. A tag must match on them all."""
-    if mesh.devices == 1:
+    if mesh.stage_devices == 1:
         return block, tags_match
 
     def join(share: jax.Array, heads: Shard | None) -> jax.Array:
@@ -47,7 +47,7 @@ def spread[B: (Pool, States)](block: B, cache: CacheSpec, mesh: Mesh) -> B:
         whole = lax.psum(as_bits(whole), EVERY_AXIS).view(whole.dtype)
         return lax.dynamic_slice_in_dim(whole, heads.start(), heads.share, HEADS_AXIS) if heads else whole
 
-    return _each_array(share, block, cache) if mesh.devices > 1 else block
+    return _each_array(share, block, cache) if mesh.stage_devices > 1 else block
 
 
 def _each_array(change: Callable[[jax.Array, Shard | None], jax.Array], block: Any, cache: CacheSpec) -> Any:
