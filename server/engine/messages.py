@@ -32,6 +32,13 @@ class Image:
     pixels: bytes = field(repr=False)  # rows of uint8 RGB, resized and padded as the model's publisher does
 
 
+class Origin(NamedTuple):
+    """Names a request to a prefill pool, for its log and its traces."""
+
+    request_id: str = ""
+    traceparent: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One sequence to generate. Whoever makes it has checked it against the engine's Capacity."""
@@ -60,6 +67,7 @@ class Request:
     session: bytes = b""
     is_queued: bool = False  # from the durable queue: it gives way to every live request
     prefill: str = ""  # where a prefill pool listens for transfers
+    origin: Origin | None = None  # if it has one
 
     @property
     def is_penalised(self) -> bool:
@@ -136,12 +144,45 @@ class Capacity:
 
 @dataclass
 class TierStats:
+    is_up: bool = True
+    capacity_bytes: int = 0  # 0 for a shared store
     used_bytes: int = 0
     loaded_tokens: int = 0
     saved_tokens: int = 0
     loaded_snapshots: int = 0
     saved_snapshots: int = 0
     faults: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_FAULTS, 0))
+
+
+@dataclass
+class RankStats:
+    """One dp rank's part of Stats."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+class StepTime(NamedTuple):
+    seconds: float
+    tokens: int  # on all ranks
+    has_prompts: bool
+
+
+class Prefilled(NamedTuple):
+    """A prompt that a prefill pool is done with."""
+
+    origin: Origin
+    rank: int
+    tokens: int
+    cached_tokens: int
+    queued_seconds: float
+    seconds: float
+    failure: str  # "" if its pages have all gone over
 
 
 @dataclass
@@ -153,6 +194,7 @@ class Stats:
     busy: float = 0
     live_busy: float = 0
     open_exports: int = 0
+    ranks: list[RankStats] = field(default_factory=list)
     # Totals since start-up.
     prompt_tokens: int = 0
     generated_tokens: int = 0

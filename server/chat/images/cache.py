@@ -33,6 +33,11 @@ class PictureCache:
             return known
         return self._threads.submit(self._unpack, key, placed)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.used_bytes = 0
+
     def _find(self, key: bytes) -> list[Image] | None:
         with self._lock:
             if key in self._entries:

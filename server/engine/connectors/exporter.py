@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..kv_cache.connector import KVConnector
-from ..messages import Request
+from ..messages import Origin, Prefilled, Request
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .blocks import Holdings
@@ -48,12 +48,12 @@ class Exporter(KVConnector):
                 self._scheduler.totals.transferred_tokens += own.unfetched.pop(first) * self._scheduler.limits.page_size
                 own.deadline = self._scheduler.clock() + self._seconds if own.unfetched else math.inf
                 self._drop(own, Drop(key, first, first + 1))
-            case Failed() if own:
-                self._close(own)
+            case Failed(_, kind) if own:
+                self._close(own, f"the decode pool gave it up ({kind})")
 
     def lose(self, peer: Peer, reason: str) -> None:
         for own in [own for own in self._exports.values() if own.peer == peer]:
-            self._close(own)
+            self._close(own, "the decode pool was lost")
 
     def save(self, transfer: Transfer, first: int, count: int) -> None:
         own, holdings = self._exports[transfer.key], self._holdings.of_block(count)
@@ -67,12 +67,12 @@ class Exporter(KVConnector):
             sequence, transfer = own.sequence, own.transfer
             if transfer.is_done and not own.unfetched:
                 self._scheduler.count_prompt(sequence)
-                self._close(own)
+                self._close(own, "")
             elif now > own.deadline or sequence.has_ended:
                 self._transport.send(
                     own.peer, Failed(key, "timeout" if now > own.deadline else "refused", "it gave the request up")
                 )
-                self._close(own)
+                self._close(own, "its pages were not fetched in time" if now > own.deadline else "the engine ended it")
         self._scheduler.totals.open_exports = len(self._exports)
 
     def _open(self, ask: Ask, peer: Peer) -> None:
@@ -91,6 +91,7 @@ class Exporter(KVConnector):
             scope=ask.scope,
             session=ask.session,
             is_queued=ask.is_queued,
+            origin=ask.origin,
         )
         self._scheduler.submit(request)
         sequence, block = self._scheduler.sequences[request.id], min(ask.block_pages, limits.block_pages)
@@ -120,7 +121,13 @@ class Exporter(KVConnector):
         if len(ask.tokens) + self._scheduler.limits.lookahead > (most := self._scheduler.limits.max_context):
             return f"the prompt is longer than the prefill pool's context of {most} tokens"
 
-    def _close(self, own: _Export) -> None:
+    def _close(self, own: _Export, failure: str) -> None:
+        sequence, now = own.sequence, self._scheduler.clock()
+        request, waited = sequence.request, (sequence.admitted or now) - sequence.arrived
+        counts = sequence.rank, len(request.prompt), sequence.cached_tokens
+        self._scheduler.prefilled.append(
+            Prefilled(request.origin or Origin(), *counts, waited, now - sequence.arrived, failure)
+        )
         del self._exports[own.transfer.key]
         self._scheduler.end(own.sequence.request.id)
         self._drop(own, Drop(own.transfer.key, 0, sys.maxsize))

@@ -96,6 +96,7 @@ class Importer(KVConnector):
             IMAGES_VERSION if images else VERSION,
             following,
             images,
+            request.origin,
         )
         self._transport.send(request.prefill, ask)
         return transfer

@@ -7,7 +7,7 @@ that an older pool would misread takes a new VERSION.
 
 import msgspec
 
-from ..messages import Image
+from ..messages import Image, Origin
 
 Heads = tuple[int, int]  # a range of KV heads; (0, 1) where all heads share one row
 VERSION = 1
@@ -34,6 +34,7 @@ class Ask(Message):
     version: int = 1
     following: int = 0  # the token after those pages, for a draft head's last row
     images: tuple[Image, ...] = ()
+    origin: Origin | None = None
 
 
 class Ready(Message):

@@ -48,6 +48,10 @@ class KVConnector:
         """Whether it can have so many pages, with its hits among them. If not, it is asked again at the next step."""
         return True
 
+    def reset(self, with_disk: bool) -> list[str]:
+        """Forgets the pages that it keeps. Gives the tiers that it left as they were."""
+        return []
+
     @property
     def is_saving(self) -> bool:
         """Whether an exit now would lose pages that should outlive this process."""

@@ -129,6 +129,11 @@ class KVCacheManager:
         if self.snapshots:
             self.snapshots.pool.forget(digests)
 
+    def forget_all(self) -> None:
+        self.pool.forget_all()
+        if self.snapshots:
+            self.snapshots.pool.forget_all()
+
     def free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.connector.note_freed(sequence)

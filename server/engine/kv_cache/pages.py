@@ -102,6 +102,9 @@ class PagePool:
             if page := self._cached.pop(digest, None):
                 self._uncache(page[0])
 
+    def forget_all(self) -> None:
+        self.forget(list(self._cached))
+
     def _deal(self, places: range) -> list[int]:
         """How many of them each device has."""
         return [len(places[(device - places.start) % self._ways :: self._ways]) for device in range(self._ways)]

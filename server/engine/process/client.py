@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from ..messages import Capacity, EngineDied, Request
 from ..options import Options
@@ -28,6 +29,7 @@ class EngineProcess:
         self.drain_wanted = asyncio.Event()  # by another host
         self._missed_heartbeats = 0
         self._saves_pages = False
+        self._question_ids, self._asked = itertools.count(), dict[int, asyncio.Future[wire.Answer | None]]()
 
     @classmethod
     async def spawn(cls, worker: Sequence[str] = WORKER) -> Self:
@@ -59,10 +61,26 @@ class EngineProcess:
     def abort(self, ids: list[int]) -> None:
         self._writer.write(wire.frame(wire.Abort(ids)))
 
+    async def ask(self, name: str, *arguments: Any) -> Any:
+        """While reports are read. Raises ValueError if the engine refuses."""
+        self._asked[id := next(self._question_ids)] = asyncio.Future()
+        self._writer.write(wire.frame(wire.Question(id, name, list(arguments))))
+        try:
+            answer = await self._asked[id]
+        finally:
+            del self._asked[id]
+        if not answer:
+            raise EngineDied("the engine process has stopped")
+        if answer.refusal:
+            raise ValueError(answer.refusal)
+        return answer.value
+
     async def report(self) -> wire.Report | wire.Placed:
         while not isinstance(reply := await self._receive(), wire.Report | wire.Placed):
             if isinstance(reply, wire.Drain):
                 self.drain_wanted.set()
+            elif isinstance(reply, wire.Answer):
+                self._answer(reply.id, reply)
         return reply
 
     async def watch(self, note_silence: Callable[[float], None]) -> NoReturn:
@@ -74,6 +92,8 @@ class EngineProcess:
 
     async def stop(self, *, is_sound: bool) -> None:
         """A sound engine first saves its last pages, and dismisses hosts that would take its exit for a failure."""
+        for id in self._asked:
+            self._answer(id, None)
         if is_sound and (self._pinging or self._saves_pages):
             self._writer.write(wire.frame(wire.Stop()))
             with contextlib.suppress(TimeoutError, ConnectionError):
@@ -84,6 +104,10 @@ class EngineProcess:
             self._process.kill()  # it may be frozen
         await self._process.wait()
         self._writer.close()
+
+    def _answer(self, id: int, answer: wire.Answer | None) -> None:
+        if (asked := self._asked.get(id)) and not asked.done():
+            asked.set_result(answer)
 
     async def _ping(self, seconds: float) -> None:
         while not self._writer.is_closing():

@@ -5,11 +5,11 @@ import itertools
 import struct
 from array import array
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
-from ..messages import Capacity, Image, Logprobs, Output, Request, Stats
+from ..messages import Capacity, Image, Logprobs, Output, Prefilled, Request, Stats, StepTime
 from ..options import Options
 
 HEADER = struct.Struct("<Q")
@@ -70,6 +70,20 @@ class Stop(msgspec.Struct, tag=True):
     """Saves the last pages, and dismisses the other hosts."""
 
 
+class Question(msgspec.Struct, tag=True):
+    """One of questions.py."""
+
+    id: int
+    name: str
+    arguments: list[Any]
+
+
+class Answer(msgspec.Struct, tag=True):
+    id: int
+    value: Any = None
+    refusal: str = ""
+
+
 class Ready(msgspec.Struct, tag=True):
     capacity: Capacity
 
@@ -98,10 +112,12 @@ class Report(msgspec.Struct, tag=True):
     outputs: list[Output]
     stats: Stats
     scores: dict[int, Logprobs] = {}  # of prompts under way, by request id: all at once would hold up a step
+    steps: list[StepTime] = []  # since the last report, as is the next
+    prefilled: list[Prefilled] = []
 
 
-Command = Start | Submit | Abort | Ping | Stop
-Reply = Ready | Refused | Failed | Drain | Placed | Report | Ping
+Command = Start | Submit | Abort | Ping | Stop | Question
+Reply = Ready | Refused | Failed | Drain | Placed | Report | Ping | Answer
 commands = msgspec.msgpack.Decoder(Command)
 replies = msgspec.msgpack.Decoder(Reply)
 

@@ -6,13 +6,14 @@ Its last argument is its end of a socket pair. It lives as long as the other end
 import contextlib
 import dataclasses
 import gc
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -26,7 +27,10 @@ from ..options import Options
 from . import wire
 from .core import EngineCore
 from .follower import CAUSE_SECONDS
+from .questions import Questions
 from .startup import start_core
+
+log = logging.getLogger(__spec__.name)  # __name__ may be __main__
 
 IDLE_SECONDS = 0.2  # between reports, when there is no step
 Starter = Callable[[str, Path, Options, Hosts], tuple[EngineCore, int]]
@@ -76,7 +80,7 @@ class Link:
         except ConnectionError:
             pass  # the server has gone, and left some reports unread
         except Exception as error:
-            traceback.print_exc()
+            log.exception("A command could not be read")
             give_up(f"a command of the server's could not be read: {error}")
         os._exit(0)
 
@@ -85,7 +89,7 @@ def main(start_engine: Starter = start_core) -> NoReturn:
     try:
         _start_and_serve(start_engine)
     except Exception:
-        traceback.print_exc()
+        log.exception("The engine failed")
         os._exit(1)  # an ordinary exit would wait for the other hosts
 
 
@@ -100,7 +104,8 @@ def _start_and_serve(start_engine: Starter) -> NoReturn:
         core, transfer_port = start_engine(start.model, Path(start.folder), start.options, hosts)
     except (ValueError, OSError, NotImplementedError) as error:
         link.end_with(wire.Refused(str(error)))
-    link.on_command = lambda command: core.defer(lambda: _apply(command, core, hosts, link))
+    questions = Questions(core, link.send)
+    link.on_command = lambda command: core.defer(lambda: _apply(command, core, hosts, link, questions))
     link.send(wire.Ready(dataclasses.replace(core.capacity, transfer_port=transfer_port)))
     threading.Thread(target=link.beat, daemon=True).start()
     try:
@@ -120,10 +125,16 @@ def _serve(core: EngineCore, hosts: Hosts, link: Link) -> NoReturn:
     while True:
         if hosts.is_drain_wanted():
             link.send(wire.Drain())
-        link.send(wire.Report(core.step(IDLE_SECONDS), core.scheduler.stats(), core.scheduler.take_scores()))
+        outputs, scheduler = core.step(IDLE_SECONDS), core.scheduler
+        ended = _take(scheduler.step_times), _take(scheduler.prefilled)
+        link.send(wire.Report(outputs, scheduler.stats(), scheduler.take_scores(), *ended))
 
 
-def _apply(command: wire.Command, core: EngineCore, hosts: Hosts, link: Link) -> None:
+def _take[T](items: deque[T]) -> list[T]:
+    return [items.popleft() for _ in range(len(items))]
+
+
+def _apply(command: wire.Command, core: EngineCore, hosts: Hosts, link: Link, questions: Questions) -> None:
     match command:
         case wire.Submit():
             ranks = core.scheduler.submit(*(requests := command.requests()))
@@ -132,6 +143,8 @@ def _apply(command: wire.Command, core: EngineCore, hosts: Hosts, link: Link) ->
         case wire.Abort(ids):
             for id in ids:
                 core.scheduler.end(id)
+        case wire.Question():
+            questions.answer(command)
         case wire.Stop():
             core.finish()
             hosts.dismiss()

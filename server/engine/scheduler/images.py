@@ -103,6 +103,11 @@ class ImageEncoder:
             rows = ~self._use(key)[first - image.start : last - image.start]
             tokens[at + first : at + last] = array("i", rows.tobytes())
 
+    def forget(self) -> None:
+        """Between steps. A prompt that is halfway through an image has it encoded again."""
+        self._free = np.concatenate([self._free, *self._kept.values()])
+        self._kept.clear()
+
     def end_step(self) -> tuple[Encode, ...]:
         encodes, self._encodes, self._pinned, self._is_claimed = self._encodes, [], set(), False
         return tuple(encodes)

@@ -28,7 +28,7 @@ class OutputReader:
             self.scored = {each for each in self.scored if not each.has_ended} | {each for _, _, each in batch.scored}
         if result.sampled is None:
             return []
-        outputs, sampled, end = [], result.sampled[rank], 0
+        outputs, sampled, end, before = [], result.sampled[rank], 0, self.totals.generated_tokens
         tokens, counts, offers, first_drafts = sampled[:, : DRAFTS + 1].T.tolist()
         for sequence, rows in zip(batch.sequences, batch.rows, strict=True):
             if not rows:
@@ -51,6 +51,7 @@ class OutputReader:
                 verified = max(min(offers[row], sequence.tokens_in_flight - 1), 0)  # by the step that is running
                 next_drafts = sampled[row, DRAFTS : DRAFTS + verified].tolist()
                 self.queries.append(MaskQuery(sequence.request.id, sequence.request.grammar, kept, next_drafts))
+        self.totals.ranks[rank].generated_tokens += self.totals.generated_tokens - before
         return outputs
 
     def _count_drafts(self, sequence: Sequence, reserved: int, kept: list[int]) -> None:

@@ -74,6 +74,10 @@ class RankScheduler:
                 self._holds.note_ended(sequence)
             self.cache.free(sequence)
 
+    def reset_cache(self) -> None:
+        self.cache.forget_all()
+        self._holds = SessionHolds()
+
     def schedule(self, lane: Lane, batch: BatchBuilder, tokens: int, now: float) -> None:
         """Adds up to so many tokens of a lane to the batch. The live lane's turn must come first."""
         self._holds.advance(now)

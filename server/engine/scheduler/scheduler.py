@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kv_cache.connector import KVConnector
 from ..kv_cache.prefix import joined_digests, split_digests
-from ..messages import Logprobs, Output, Request, Stats
+from ..messages import Logprobs, Output, Prefilled, RankStats, Request, Stats, StepTime
 from ..plan import Limits, StepPlan, StepResult
 from ..sequence import Sequence
 from . import masks
@@ -52,6 +52,8 @@ class Scheduler:
         self.limits, self.queue_seconds, self.clock = limits, queue_seconds, clock
         self.sequences: dict[int, Sequence] = {}
         self.totals, self.connector = Stats(accepted_runs=[0] * (1 + limits.drafts)), KVConnector()
+        self.totals.ranks = [RankStats() for _ in range(limits.ranks)]
+        self.step_times, self.prefilled = deque[StepTime](maxlen=1024), deque[Prefilled]()  # for a server to take
         self._encoder = limits.images and ImageEncoder(limits.images, limits.step_tokens, self.totals)
         self._seeing: dict[int, Sequence] = {}  # those that have images
         self.ranks = [RankScheduler(limits, reuse_prefixes, self._encoder) for _ in range(limits.ranks)]
@@ -141,6 +143,7 @@ class Scheduler:
             if batch.cache.kept:
                 self.connector.note_kept(number, batch.cache.kept)
             self.totals.preemptions += batch.preemptions
+            self.totals.ranks[number].preemptions += batch.preemptions
         encodes = self._encoder.end_step() if self._encoder else ()
         if not encodes and all(batch.is_empty for batch in batches):
             return None
@@ -163,7 +166,10 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[Output]:
         outputs, step, now = [], self._uncommitted.popleft(), self.clock()
-        self._pacer.record_step(step.kind, step.queued_tokens, now - max(step.planned, self._committed), now)
+        seconds, tokens = now - max(step.planned, self._committed), sum(batch.size for batch in step.batches)
+        self._pacer.record_step(step.kind, step.queued_tokens, seconds, now)
+        if tokens:
+            self.step_times.append(StepTime(seconds, tokens, tokens > sum(sum(batch.rows) for batch in step.batches)))
         self._committed = now
         for rank, batch in enumerate(step.batches):
             if result.tags_match is not None and 0 in result.tags_match[rank].tobytes():
@@ -184,18 +190,30 @@ class Scheduler:
         stats = Stats(**vars(self.totals))
         stats.busy, stats.live_busy = self._pacer.busy(self.clock())
         stats.accepted_runs = stats.accepted_runs.copy()
-        for rank in self.ranks:
-            stats.running += len(rank.live.running)
-            stats.waiting += len(rank.live.waiting)
+        for rank, own in zip(self.ranks, stats.ranks, strict=True):
+            own.running, own.waiting = len(rank.live.running), len(rank.live.waiting)
+            own.used_pages = self.limits.pages - rank.cache.pool.available
+            stats.running += own.running
+            stats.waiting += own.waiting
             stats.queued_running += len(rank.queued.running)
-            stats.used_pages += self.limits.pages - rank.cache.pool.available
+            stats.used_pages += own.used_pages
         return stats
+
+    def reset_cache(self, with_disk: bool) -> list[str]:
+        """No later request starts from what is cached now. Running ones keep their pages. Gives the tiers it left."""
+        kept = self.connector.reset(with_disk)
+        for rank in self.ranks:
+            rank.reset_cache()
+        if self._encoder:
+            self._encoder.forget()
+        return kept
 
     def count_prompt(self, sequence: Sequence) -> None:
         if not sequence.request.is_queued:
             self._pacer.record_first_token(self.clock() - sequence.arrived)
-        self.totals.prompt_tokens += len(sequence.request.prompt) + len(sequence.request.output)
-        self.totals.cached_tokens += sequence.cached_tokens
+        for totals in self.totals, self.totals.ranks[sequence.rank]:
+            totals.prompt_tokens += len(sequence.request.prompt) + len(sequence.request.output)
+            totals.cached_tokens += sequence.cached_tokens
 
     def _encode(self, tokens: int, *, is_queued: bool, has_live: bool = False) -> int:
         """The tower's part of a lane's tokens: what streams leave, or half of that beside prompts that can go on."""

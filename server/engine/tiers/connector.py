@@ -141,6 +141,15 @@ class Tiers(KVConnector):
                 return False
         return True
 
+    def reset(self, with_disk: bool) -> list[str]:
+        if with_disk and STORE in self._tiers:
+            raise ValueError("other replicas share the --kv-store, so only its own tools can empty it")
+        self._backlogs = [_Backlog() for _ in self._backlogs]
+        kept = [name for name in self._tiers if name != HOST and not with_disk]
+        for name in self._tiers.keys() - kept:
+            self._tiers[name].empty()
+        return kept
+
     def poll(self) -> None:
         self._behind.poll()
         self._snapshots.poll()
@@ -155,7 +164,7 @@ class Tiers(KVConnector):
                     self._carrier.drop(key, first)
         self._read_ahead()
         for tier in self._tiers.values():
-            tier.stats.used_bytes = tier.index.used if tier.index else 0
+            tier.update_stats()
 
     def _look_further(self, sequence: Sequence, pages: int) -> Transfer | None:
         """Once it has what pages the tiers could give."""

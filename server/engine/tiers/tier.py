@@ -1,5 +1,6 @@
 """One tier as the engine's loop knows it: what it holds, and what has gone wrong with it. Imports no JAX."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable
@@ -44,6 +45,16 @@ class Tier:
         if evicted := [key for digest in new for key in index.add(digest, size)]:
             self.carrier.delete(self.name, evicted)
         return list(filter(index.__contains__, new))
+
+    def empty(self) -> None:
+        assert self.index
+        for keys in itertools.batched(self.index.evict(self.index.used), 256):  # one long call would count as stuck
+            self.carrier.delete(self.name, list(keys))
+
+    def update_stats(self) -> None:
+        self.stats.is_up = self.is_up
+        if self.index:
+            self.stats.used_bytes, self.stats.capacity_bytes = self.index.used, self.index.capacity
 
     def note_unread(self, digests: list[bytes], fault: str) -> None:
         """It could not give the first of these. A crash or a cleaner takes many files, so the rest are doubted too."""
