@@ -1,6 +1,7 @@
 """Finds a model's folder, downloading it if need be, and reads its small files. Imports no JAX."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from ..model.fields import Fields
 from ..model.vision.config import Vision
 from ..model.vision.families import parse_vision
 
+log = logging.getLogger(__name__)
+
 SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 SHARD_INDEX, ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
 MANIFEST, UNFINISHED = "ascua.json", "UNFINISHED"  # of a converted checkpoint
@@ -18,7 +21,7 @@ MANIFEST, UNFINISHED = "ascua.json", "UNFINISHED"  # of a converted checkpoint
 Quantisation = Literal["fp8", "int4", "mxfp4", "nvfp4"]
 
 
-def find_model(model: str, *, may_be_config: bool = False, is_head: bool = False) -> Path:
+def find_model(model: str, revision: str | None = None, *, may_be_config: bool = False, is_head: bool = False) -> Path:
     """A local folder or config file as it is, or the Hugging Face cache's copy of a repository's small files."""
     path = Path(model).expanduser()
     if (path / UNFINISHED).exists():
@@ -26,13 +29,15 @@ def find_model(model: str, *, may_be_config: bool = False, is_head: bool = False
     if path.is_file() and not may_be_config:
         raise ValueError(f"{model} is a config alone; give its folder, or --random-weights")
     if path.exists():
+        if revision:
+            log.warning("Ignoring --revision, since %s is on this machine", model)
         return path
     if model.startswith(("/", ".", "~")):
         raise ValueError(f"{model} is not a folder")
 
     from .hub import download  # its library is not installed on every machine that has its models in folders
 
-    folder = download(model, SMALL_FILES)
+    folder = download(model, SMALL_FILES, revision)
     if not is_head:
         read_config(folder)  # an unsupported model is refused before its weights are fetched
     read_quantisation(folder)
@@ -46,7 +51,7 @@ def fetch_weights(model: str, folder: Path) -> None:
 
         for files in (sorted(set(read_index(folder).values())), [ONLY_SHARD], ["*.safetensors"]):
             if files:
-                download(model, files, revision=folder.name)
+                download(model, files, folder.name, are_weights=True)
                 if any((folder / name).exists() for name in shard_names(folder)):
                     return
 

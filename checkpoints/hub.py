@@ -20,9 +20,9 @@ ADVICE = {
 }
 
 
-def download(model: str, patterns: list[str], revision: str | None = None) -> Path:
+def download(model: str, patterns: list[str], revision: str | None = None, *, are_weights: bool = False) -> Path:
     """Files that have arrived are kept, so another try fetches only the rest."""
-    failures: Counter[str] = Counter()
+    failures, wanted = Counter[str](), f"its revision {revision}" if revision else "it"
     while True:
         try:
             return _download(model, patterns, revision)
@@ -32,10 +32,10 @@ def download(model: str, patterns: list[str], revision: str | None = None) -> Pa
             response, reason = getattr(cause, "response", None), " ".join(str(cause).split()) or repr(cause)
             status, address = (response.status_code, response.url.path) if response is not None else (0, "")
             # If the hub has never answered, this machine is most likely offline, and waiting would not help.
-            is_offline = not revision and type(cause).__name__.startswith(("Connect", "Proxy"))
+            is_offline = not are_weights and type(cause).__name__.startswith(("Connect", "Proxy"))
             if is_offline or not _may_pass(cause, status) or failures[address] == len(WAITS):
                 start = f"The weights of {model} could not be downloaded"
-                start = start if revision else f"{model} is not a folder, and Hugging Face did not provide it"
+                start = start if are_weights else f"{model} is not a folder, and Hugging Face did not provide {wanted}"
                 raise ValueError(f"{start}: {reason} {ADVICE.get(status, '')}".strip()) from error
         log.warning("Downloading %s failed, and is tried again in %d s: %s", model, WAITS[failures[address]], reason)
         time.sleep(WAITS[failures[address]])

@@ -74,7 +74,8 @@ class Engine:
             raise TypeError(f"unknown sampling setting {min(unknown)!r}")
         if bias := sampling.get("logit_bias"):
             sampling["logit_bias"] = {str(token): value for token, value in dict(bias).items()}
-        settings = parse_fields(sampling, Sampling)
+        defaults = self._prompter.defaults
+        settings = defaults.limit(parse_fields(defaults.fill(sampling), Sampling))
         prepared = self._prepare(_read_prompts(prompts, chat), settings)
         prepared = [self._unpacked(each, settings) if each.pictures else each for each in prepared]
         generation = Generation(prepared, settings, self._prompter, self._core.capacity)

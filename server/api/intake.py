@@ -106,7 +106,8 @@ def prepare(body: bytes, served: Served, dialect: Dialect, caller: Caller, model
     session = caller.session or session_key({}, fields)
     caller = dataclasses.replace(caller, session=session and hashlib.sha256(session).digest())
     try:
-        call = dialect.read(fields)
+        call = dialect.read(served.prompter.defaults.fill(fields))
+        call = dataclasses.replace(call, sampling=served.prompter.defaults.limit(call.sampling))
         prompts = served.prompter.prepare(call.sources, call.sampling, served.capacity, caller, served.fetched)
     except ContextOverflow as error:
         error.is_streamed = delivery.stream

@@ -16,6 +16,7 @@ from .answers import answer_of
 from .caller import Caller
 from .constraints import Constraints
 from .conversation import Conversation
+from .defaults import NO_DEFAULTS, Defaults
 from .errors import ContextOverflow, InvalidRequest
 from .formats.base import ChatFormat
 from .formats.jinja import TemplateFormat
@@ -70,15 +71,25 @@ class Prompt:
 class Prompter:
     """All that a model's folder says about its prompts."""
 
-    def __init__(self, folder: Path, *, may_lack_tokenizer: bool = False) -> None:
-        self._origin = folder.absolute(), may_lack_tokenizer
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        may_lack_tokenizer: bool = False,
+        source: str | None = None,
+        defaults: Defaults = NO_DEFAULTS,
+    ) -> None:
+        """`source` is of a template, in place of the folder's."""
+        self._origin, self.defaults = (folder.absolute(), may_lack_tokenizer, source, defaults), defaults
         config = read_json(config_path(folder), optional=True)
         if config:
             read_config(folder)  # of a folder's faults, an unsupported model is the one to report
         is_bare = may_lack_tokenizer and not any((folder / name).exists() for name in TOKENIZER_FILES)
         self.tokenizer = ByteTokenizer() if is_bare else load_tokenizer(folder)
-        template = ChatTemplate(folder, self.tokenizer, fallback=PLAIN_TEMPLATE if is_bare else None)
+        template = ChatTemplate(folder, self.tokenizer, fallback=PLAIN_TEMPLATE if is_bare else None, given=source)
         self._format = _format_of(config.get("model_type", ""), self.tokenizer, template)
+        if source and isinstance(self._format, XtmlFormat):
+            raise ValueError("--chat-template does nothing for this model, whose format is not a template")
         self.has_template = template.exists or isinstance(self._format, XtmlFormat)
         # Each file may know an end-of-turn token that the others lack.
         named = self.tokenizer.special_tokens.get(template.named_tokens.get("eos_token", ""))
@@ -208,8 +219,8 @@ def _format_of(model_type: str, tokenizer: Tokenizer, template: ChatTemplate) ->
 
 
 @functools.cache
-def _read_once(folder: Path, may_lack_tokenizer: bool) -> Prompter:
-    return Prompter(folder, may_lack_tokenizer=may_lack_tokenizer)
+def _read_once(folder: Path, may_lack_tokenizer: bool, source: str | None, defaults: Defaults) -> Prompter:
+    return Prompter(folder, may_lack_tokenizer=may_lack_tokenizer, source=source, defaults=defaults)
 
 
 def _signatures(conversation: Conversation) -> dict[str, Signature]:

@@ -32,14 +32,18 @@ class Markup(str):
 class ChatTemplate:
     why_absent = "This model has no chat template"
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, fallback: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, fallback: str | None = None, given: str | None = None
+    ) -> None:
+        """The source that is `given` replaces the folder's."""
         self._tokenizer = tokenizer
         config = read_json(folder / "tokenizer_config.json", optional=True)
         named = read_json(folder / "special_tokens_map.json", optional=True) | config
         tokens = {name: token for name, token in named.items() if name.endswith("_token")}
         tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
         self.named_tokens = {name: token for name, token in tokens.items() if isinstance(token, str)}
-        self.source, self._template = _load(folder, {"chat_template": fallback} | config)
+        source, origin = (given, "--chat-template") if given else _find(folder, {"chat_template": fallback} | config)
+        self.source, self._template = source or "", None if source is None else _compile(source, str(origin))
 
         # Special-token text in a message gets a mark after its first character, which hides it until it is encoded.
         # Tags such as </tool_response> count too, though tokenizers do not call them special.
@@ -135,11 +139,29 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _load(folder: Path, config: dict[str, Any]) -> tuple[str, jinja2.Template | None]:
+def given_template(text: str) -> str:
+    """The source that --chat-template names. As in vLLM, it is a file or the template itself."""
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        source = _read(Path(text).expanduser())
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", "it is not text in UTF-8")
+        raise ValueError(f"--chat-template must be a file of Jinja, and {text} cannot be read: {reason}") from error
+    if "messages" not in source:
+        raise ValueError(f"--chat-template {text} is no chat template: it never reads `messages`")
+    return source
+
+
+def _read(path: Path) -> str:
+    raw = path.read_bytes()
+    return raw.decode(json.detect_encoding(raw))
+
+
+def _find(folder: Path, config: dict[str, Any]) -> tuple[str | None, Path]:
     path = folder / "chat_template.jinja"
     if path.exists():
-        raw = path.read_bytes()
-        source = raw.decode(json.detect_encoding(raw))
+        source = _read(path)
     elif (path := folder / "chat_template.json").exists():  # a processor's
         source = read_json(path).get("chat_template")
     else:
@@ -148,8 +170,10 @@ def _load(folder: Path, config: dict[str, Any]) -> tuple[str, jinja2.Template | 
         source = {item["name"]: item["template"] for item in source}
     if isinstance(source, dict):
         source = source.get("default")
-    if source is None:
-        return "", None
+    return source, path
+
+
+def _compile(source: str, origin: str) -> jinja2.Template:
     # These settings and helpers are what transformers gives a template.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
@@ -157,9 +181,11 @@ def _load(folder: Path, config: dict[str, Any]) -> tuple[str, jinja2.Template | 
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     helpers = {"raise_exception": _raise, "strftime_now": lambda format: datetime.now().strftime(format)}
     try:
-        return source, environment.from_string(source, globals=helpers)
+        return environment.from_string(source, globals=helpers)
     except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"{path}: the chat template is broken at its line {error.lineno}: {error.message}") from error
+        raise ValueError(
+            f"{origin}: the chat template is broken at its line {error.lineno}: {error.message}"
+        ) from error
 
 
 def _raise(message: str) -> NoReturn:

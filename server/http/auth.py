@@ -17,7 +17,7 @@ MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
 # A refused body is still read, or the client sees a broken pipe and not the reason. This far past the limit, it is not.
 MAX_DRAINED_BYTES = 3 * MAX_BODY_BYTES
 BODY_SECONDS = 120.0
-OPEN_PATHS = ("/health", "/ready", "/metrics")
+OPEN_PATHS = ("/health", "/ready", "/metrics", "/version")
 
 
 class Keys:

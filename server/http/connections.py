@@ -5,6 +5,8 @@ Each mending method can go once tests/server/api/test_connections.py passes with
 
 import contextlib
 import fcntl
+import functools
+import ssl
 import termios
 
 import hypercorn.asyncio.run
@@ -20,8 +22,16 @@ from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol, StreamBuffer
 class HttpConfig(Config):
     """Also holds the open connections, as it is all that they are given of their server."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, drain_seconds: float) -> None:
         self.connections: set[Connection] = set()
+        self._tls, self.drain_seconds = tls, drain_seconds
+
+    @property
+    def ssl_enabled(self) -> bool:
+        return self._tls is not None
+
+    def create_ssl_context(self) -> ssl.SSLContext | None:
+        return self._tls
 
 
 class Connection(TCPServer):
@@ -40,6 +50,8 @@ class Connection(TCPServer):
         return bool(self.writer.transport.get_write_buffer_size())
 
     async def run(self) -> None:
+        if self.config.ssl_enabled:  # Hypercorn closes twice, after which any use of a TLS transport raises
+            self.writer.close = functools.cache(self.writer.close)
         try:
             await super().run()
         finally:
@@ -51,6 +63,10 @@ class Connection(TCPServer):
         await super()._read_data()
         self._client_closed = True
         await self.idle_task.stop()
+
+    async def _close(self) -> None:
+        with contextlib.suppress(OSError):  # the client did not end its side of TLS as it should
+            await super()._close()
 
     async def _idle_timeout(self) -> None:
         if not self._client_closed:  # a response that ends later starts the timer again

@@ -8,15 +8,14 @@ from .connections import HttpConfig
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 120.0
-GOODBYE_SECONDS = 3.0  # for the errors of the requests that outlast that
+GOODBYE_SECONDS = 3.0  # for the errors of the requests that outlast a drain
 
 
 async def drain(config: HttpConfig, is_hurried: Callable[[], bool], is_idle: Callable[[], bool] = lambda: True) -> None:
     """Waits until `is_idle`, and then until clients have the rest of their responses. Probes are answered meanwhile."""
-    deadline = asyncio.get_running_loop().time() + DRAIN_SECONDS
+    deadline = asyncio.get_running_loop().time() + (seconds := config.drain_seconds)
     if not is_idle() or any(each.is_busy for each in config.connections):
-        log.info("Finishing open requests, for up to %.0f seconds. A second signal ends them now.", DRAIN_SECONDS)
+        log.info("Finishing open requests, for up to %g seconds. A second signal ends them now.", seconds)
 
     async def may_go_on() -> bool:
         await asyncio.sleep(0.05)

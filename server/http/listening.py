@@ -7,14 +7,16 @@ import socket
 import sys
 
 from .connections import HttpConfig
+from .options import HttpOptions
 from .respond import SEND_SECONDS
+from .tls import server_context
 
 BACKLOG = 2048
 
 
-def http_config(listener: socket.socket) -> HttpConfig:
+def http_config(listener: socket.socket, options: HttpOptions = HttpOptions()) -> HttpConfig:  # noqa: B008
     """Takes over the listener."""
-    config = HttpConfig()
+    config = HttpConfig(server_context(options), options.shutdown_timeout)
     config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
     config.keep_alive_timeout = 620  # longer than load balancers keep an idle connection
     config.keep_alive_max_requests = sys.maxsize  # at the limit, Hypercorn cuts HTTP/2 streams in flight
@@ -42,7 +44,8 @@ def allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, options: HttpOptions = HttpOptions()) -> str:  # noqa: B008
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host) or host
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if options.ssl_certfile else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

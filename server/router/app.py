@@ -1,4 +1,4 @@
-"""The router's own three routes. Every other one is the replicas'."""
+"""The router's own four routes. Every other one is the replicas'."""
 
 import re
 
@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ... import __version__
 from ..http.access import with_ids
 from ..http.auth import AuthMiddleware, Keys
 from ..http.errors import ApiError, json_response
@@ -28,6 +29,8 @@ def _choose(proxy: Proxy, scope: Scope) -> ASGIApp:
     path = scope["path"]
     if path == "/health":
         return json_response({"status": "ok"})
+    if path == "/version":
+        return json_response({"version": __version__})
     if path == "/metrics":
         return Response(
             generate_latest(Metrics([proxy.pool, proxy.prefill], proxy.fleet)), media_type=CONTENT_TYPE_PLAIN_0_0_4

@@ -23,8 +23,8 @@ HOP_BY_HOP = {
 
 
 def for_replica(headers: Headers) -> list[tuple[str, str]]:
-    """Host stays, so that a replica's redirects lead back to the router."""
-    passed = _end_to_end(headers, but=(b"content-length", b"expect"))  # the body is all here, and is framed anew
+    """Host stays, so that a replica's redirects lead back to the router. Origin is for the router to judge."""
+    passed = _end_to_end(headers, but=(b"content-length", b"expect", b"origin"))  # the body is all here, framed anew
     return [(name.decode("latin-1"), _text(value)) for name, value in passed]
 
 

@@ -31,7 +31,8 @@ class Pool:
         async with asyncio.TaskGroup() as watchers:
             while True:
                 await asyncio.gather(*(source.refresh() for source in self._sources))
-                new = [Replica(address, self._role) for address in sorted(self._listed() - self.replicas.keys())]
+                unknown = sorted(each for each in self._listed().items() if each[0] not in self.replicas)
+                new = [Replica(address, self._role, tls_name) for address, tls_name in unknown]
                 await asyncio.gather(*(replica.probe(self._http, self.probe_headers()) for replica in new))
                 for replica in new:
                     self.replicas[replica.address] = replica
@@ -46,5 +47,6 @@ class Pool:
         del self.replicas[replica.address]
         log.info("Replica %s has left", replica.address)
 
-    def _listed(self) -> set[str]:
-        return set().union(*(source.addresses for source in self._sources))
+    def _listed(self) -> dict[str, str | None]:
+        """Each address, with the name that its certificate must have."""
+        return {address: each.host if each.has_tls else None for each in self._sources for address in each.addresses}

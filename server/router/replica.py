@@ -28,9 +28,10 @@ class _Readiness(msgspec.Struct):
 
 
 class Replica:
-    def __init__(self, address: str, role: str | None = None) -> None:
+    def __init__(self, address: str, role: str | None = None, tls_name: str | None = None) -> None:
         """With a role, it is not ready unless it says that it has that one."""
-        self.address, self._role = address, role
+        self.address, self._role, self.tls_name = address, role, tls_name
+        self.scheme = "https" if tls_name else "http"
         self.transfer_address = ""  # of a prefill pool
         self.state = "unknown"
         self.heard = time.monotonic()  # when it last sent anything
@@ -79,6 +80,8 @@ class Replica:
                 state = await self._ask(http, headers)
         except (aiohttp.ClientError, OSError) as error:
             state = "silent" if isinstance(error, TimeoutError) else "unreachable"
+            if isinstance(error, aiohttp.ClientSSLError):
+                state += f" over TLS: {error.__cause__}"
             # Silence on one request proves nothing: a whole reply or a long prefill may take an hour.
             if time.monotonic() > self.heard + FROZEN_SECONDS:
                 self.abandon()
@@ -109,6 +112,7 @@ class Replica:
         return said.role == self._role
 
     async def _get(self, http: aiohttp.ClientSession, path: str, headers: Mapping[str, str]) -> tuple[int, bytes]:
-        async with http.get(f"http://{self.address}{path}", headers=headers, allow_redirects=False) as response:
+        url = f"{self.scheme}://{self.address}{path}"
+        async with http.get(url, headers=headers, allow_redirects=False, server_hostname=self.tls_name) as response:
             self.heard = time.monotonic()
             return response.status, await response.read()

@@ -5,13 +5,17 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import hypercorn.asyncio
 
 from ...sharding.cluster import read_secret
 from ..http.auth import Keys
+from ..http.cors import cors
 from ..http.draining import GOODBYE_SECONDS, drain
 from ..http.listening import allow_many_sockets, http_config, listen, url_of
+from ..http.options import HttpOptions
+from ..http.tls import replica_context
 from .app import create_app
 from .pool import Pool
 from .proxy import Proxy
@@ -20,7 +24,7 @@ from .upstream import open_http
 
 
 @dataclass(frozen=True)
-class RouterOptions:
+class RouterOptions(HttpOptions):
     host: str
     port: int
     api_key: list[str]
@@ -28,6 +32,7 @@ class RouterOptions:
     replica: list[str]
     prefill: list[str] = field(default_factory=list)
     decode: list[str] = field(default_factory=list)
+    replica_ca_certs: Path | None = None
 
 
 async def route(options: RouterOptions) -> None:
@@ -44,14 +49,18 @@ async def run(options: RouterOptions, signals: asyncio.Queue[None], announce: Ca
         raise ValueError("give at least one --replica, or else both --prefill and --decode")
     keys, secret = Keys(options.api_key), read_secret(os.environ) if options.prefill else b""
     serving, prefilling = ([*map(Source.parse, urls)] for urls in (options.replica or options.decode, options.prefill))
+    has_tls = any(source.has_tls for source in [*serving, *prefilling])
+    if options.replica_ca_certs and not has_tls:
+        raise ValueError("--replica-ca-certs does nothing without a replica at https://")
+    tls, allowing = replica_context(options, options.replica_ca_certs) if has_tls else None, cors(options)
     listener = listen(options.host, options.port, beyond_loopback=bool(keys) or options.allow_no_key)
-    url, closed = url_of(listener), asyncio.Event()
-    async with open_http() as http, asyncio.TaskGroup() as tasks:
+    url, config, closed = url_of(listener, options), http_config(listener, options), asyncio.Event()
+    async with open_http(tls) as http, asyncio.TaskGroup() as tasks:
         pools = Pool(serving, http, "decode" if prefilling else None), Pool(prefilling, http, "prefill")
         proxy, following = Proxy(*pools, secret, http), [tasks.create_task(pool.follow()) for pool in pools]
         for pool in pools:
             await pool.known.wait()  # or the first sessions would all go to the replica that answered first
-        app, config = create_app(proxy, keys), http_config(listener)
+        app = allowing(create_app(proxy, keys))
         answering = tasks.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
         announce(url)
         await signals.get()

@@ -11,6 +11,7 @@ from yarl import URL
 log = logging.getLogger(__name__)
 
 LOOK_UP_SECONDS = 5.0
+SCHEMES = ("http", "https", "dns+http", "dns+https")
 HOST = re.compile(r"[\w.:%-]+", re.ASCII)
 
 
@@ -19,6 +20,7 @@ class Source:
     host: str
     port: int
     is_dns: bool
+    has_tls: bool = False
     addresses: set[str] = field(default_factory=set)  # each HOST:PORT
     _is_failing: bool = False
 
@@ -28,13 +30,15 @@ class Source:
             url = URL(text)
             has_more = url.user or url.password or url.path != "/" or url.query or url.fragment
             host, port = url.raw_host or "", url.explicit_port
-            if url.scheme in ("http", "dns+http") and HOST.fullmatch(host) and port and not has_more:
+            if url.scheme in SCHEMES and HOST.fullmatch(host) and port and not has_more:
                 host.encode("idna")  # as a look-up will
-                return cls(host, port, url.scheme == "dns+http")
+                return cls(host, port, url.scheme.startswith("dns+"), url.scheme.endswith("https"))
         except ValueError:
             pass
         shown = re.sub(r"[^/]*@", "***@", text)
-        raise ValueError(f"a replica or a pool must be http://HOST:PORT or dns+http://NAME:PORT, not {shown!r}")
+        raise ValueError(
+            f"a replica or a pool must be http://HOST:PORT or dns+http://NAME:PORT, or either with https, not {shown!r}"
+        )
 
     async def refresh(self) -> None:
         """A failed look-up changes nothing: replicas outlive their DNS server, and probes find those that do not."""

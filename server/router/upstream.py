@@ -1,5 +1,6 @@
 """One request to one replica, and its reply."""
 
+import ssl
 import time
 
 import aiohttp
@@ -21,10 +22,10 @@ NotReached = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 Lost = (aiohttp.ClientError, OSError)
 
 
-def open_http() -> aiohttp.ClientSession:
+def open_http(tls: ssl.SSLContext | None) -> aiohttp.ClientSession:
     """A client that adds, remembers and decodes nothing. With 500 streams, httpx takes three times the CPU."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
         timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=QUIET_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
@@ -98,7 +99,7 @@ class Reply:
 async def ask(http: aiohttp.ClientSession, replica: Replica, scope: Scope, journal: Journal) -> Reply:
     """The caller must close the reply. Raises one of `Lost`."""
     path, query = scope["raw_path"].decode(), scope["query_string"].decode()
-    url = URL.build(scheme="http", authority=replica.address, path=path, query_string=query, encoded=True)
+    url = URL.build(scheme=replica.scheme, authority=replica.address, path=path, query_string=query, encoded=True)
     body, headers = (
         b"".join([journal.entries, scope["body"]]) if journal.entries else scope["body"],
         for_replica(scope["headers"]),
@@ -107,7 +108,9 @@ async def ask(http: aiohttp.ClientSession, replica: Replica, scope: Scope, journ
         headers += [("content-length", str(len(body))), *journal.ticket.headers()]
     async with replica.visit():
         data = in_pieces(body) if body else None
-        response = await http.request(scope["method"], url, headers=headers, data=data, allow_redirects=False)
+        response = await http.request(
+            scope["method"], url, headers=headers, data=data, allow_redirects=False, server_hostname=replica.tls_name
+        )
     reply = Reply(response, replica)
     try:
         await reply.read_opening()

@@ -170,7 +170,7 @@ def test_the_router_does_not_import_jax():
 
 
 BAD_URLS = ["", "host:8000", "http://host", "http://:1", "http://host:0", "http://host:x", "http://host:99999"]
-BAD_URLS += ["https://host:1", "http://host:1/v1", "http://host:1?a=b", "http://a b:1", "http://a..b:1", "http://[::1"]
+BAD_URLS += ["ftp://host:1", "http://host:1/v1", "http://host:1?a=b", "http://a b:1", "http://a..b:1", "http://[::1"]
 
 
 @pytest.mark.parametrize("url", [*BAD_URLS, "http://user:secret@host:1"])
