@@ -48,6 +48,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add("max_waiting", whole_number(0), 1024, "requests that may wait, before a 429", "--max-queued-requests")
     serve.add("queue", str, None, "sqlite:///PATH, postgresql://... or off (a file in ~/.local/share/ascua)")
     serve.add("queue_lease", whole_number(1, 3600), 30, "seconds after which a lost replica's queued items return")
+    serve.add_switch("store_responses", "keep /v1/responses' replies in the queue's database, for later turns to name")
     serve.add_list("allowed_media_domains", "hosts from which an image's URL is fetched", nargs="+", metavar="HOST")
     add_engine_flags(serve, "drafts", "tiers", "serving", "cluster", "role", "pools")
 

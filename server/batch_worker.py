@@ -12,18 +12,18 @@ import msgspec
 from .api.chat import CHAT
 from .api.completions import COMPLETIONS
 from .api.encoding import encode_json, in_blocks
-from .api.intake import prepare, read_request
 from .api.queued import workers
 from .api.queued.store import BatchStore
 from .api.reply import StreamOptions
 from .api.responses import RESPONSES
+from .api.stored.store import ResponseStore
 from .api.workers import QUEUED_RUN
 from .chat.caller import Caller
 from .chat.completion import Collector
 from .chat.errors import InvalidRequest
 from .http.errors import as_api_error
 from .http.service import Service
-from .queue import batches, leases
+from .queue import batches, leases, responses
 from .queue.batches import Result
 from .queue.database import Database, Unavailable, default_url
 from .queue.leases import Item, Key
@@ -37,6 +37,7 @@ DIALECTS = {
     workers.ENDPOINT: QUEUED_RUN,
 }
 LOOK_SECONDS, EMPTY_SECONDS, RETRY_SECONDS, GOODBYE_SECONDS = 0.01, 0.5, 1.0, 5.0
+FORGET_SECONDS = 60.0  # between looks for stored responses that have expired
 STARVED_SECONDS = 120.0  # without a token beside live traffic, after which another replica may do better
 MOST_POOL_SHARE, SATURATED = 0.9, 0.9
 MAX_RESULT_BYTES = 2**28
@@ -48,8 +49,8 @@ class _Starved(Exception):
 
 
 class BatchWorker:
-    def __init__(self, service: Service, database: Database, lease_seconds: float) -> None:
-        self._service, self._database, self._lease_seconds = service, database, lease_seconds
+    def __init__(self, service: Service, stored: ResponseStore, database: Database, lease_seconds: float) -> None:
+        self._service, self._stored, self._database, self._lease_seconds = service, stored, database, lease_seconds
         self._worker, self._submitted = str(uuid.uuid4()), asyncio.Event()
         self._held: dict[Key, asyncio.Task[None]] = {}
         self._opening: set[Key] = set()  # claimed, but not yet in the engine
@@ -62,7 +63,7 @@ class BatchWorker:
         service = self._service
         try:
             async with asyncio.TaskGroup() as group:
-                loops = group.create_task(self._keep_leases()), group.create_task(self._pull())
+                loops = [group.create_task(loop()) for loop in (self._keep_leases, self._pull, self._forget_responses)]
                 while not service.is_draining and not service.failure:
                     await asyncio.sleep(0.05)
                 for task in loops:
@@ -121,6 +122,14 @@ class BatchWorker:
             metrics.is_queue_up = not database.fault
             await asyncio.sleep(self._lease_seconds / 6)
 
+    async def _forget_responses(self) -> None:
+        """Even if this replica stores none: those that did may be gone."""
+        while True:
+            with contextlib.suppress(Unavailable):
+                while await self._database.call(responses.forget_old):
+                    await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(FORGET_SECONDS)
+
     async def _work(self, item: Item, others: list[asyncio.Task[None]]) -> None:
         service, counts_as_try = self._service, True
         try:
@@ -145,7 +154,7 @@ class BatchWorker:
             if others:
                 await asyncio.wait(others)
             caller = Caller(item.account, prefill=service.standing_offer, is_queued=True)
-            call = await read_request(service, item.body, prepare, DIALECTS[item.endpoint], caller, item.model)
+            call, keep = await self._stored.prepare(service, item.body, DIALECTS[item.endpoint], caller, item.model)
             stream = await service.open(call.prompts, call.sampling, call.caller, may_wait=True)
             self._opening.discard(item.key)
             while not stream.is_over:
@@ -153,12 +162,14 @@ class BatchWorker:
                 if not taken and service.metrics.stats.live_busy > SATURATED:
                     raise _Starved
             generation = stream.generation
-            reply = call.reply(generation, item.model, StreamOptions()).whole(collector.whole())
-            for block in in_blocks(encode_json(reply)):
+            reply = call.reply(generation, item.model, StreamOptions())
+            for block in in_blocks(encode_json(reply.whole(collector.whole()))):
                 body.append(block)
                 if len(body) * len(block) > MAX_RESULT_BYTES:
                     raise InvalidRequest(f"The result is over the limit of {MAX_RESULT_BYTES // 2**20} MiB.")
                 await asyncio.sleep(0)
+            if keep:
+                await keep(reply, 0)
         except _Starved:
             raise
         except Exception as error:
@@ -179,11 +190,11 @@ class BatchWorker:
 
 
 def open_queue(
-    service: Service, url: str | None, lease_seconds: float, *, pulls: bool
+    service: Service, stored: ResponseStore, url: str | None, lease_seconds: float, *, pulls: bool
 ) -> tuple[BatchStore, BatchWorker | None]:
     """Routes and leases each have their own connections, so that neither can hold up the other."""
     if url == "off":
         return BatchStore(service, None), None
     for_routes, for_leases = (Database(url or default_url()) for _ in range(2))
-    batch_worker = BatchWorker(service, for_leases, lease_seconds) if pulls else None
+    batch_worker = BatchWorker(service, stored, for_leases, lease_seconds) if pulls else None
     return BatchStore(service, for_routes, batch_worker.wake if batch_worker else lambda: None), batch_worker

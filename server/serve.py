@@ -17,6 +17,7 @@ import hypercorn.asyncio
 
 from ..checkpoints.folder import find_model
 from ..sharding.cluster import read_secret
+from .api.stored.store import ResponseStore
 from .batch_worker import open_queue
 from .chat.prompts import Prompter
 from .engine.options import Options
@@ -45,6 +46,7 @@ class ServerOptions:
     queue: str | None
     queue_lease: int
     allowed_media_domains: Sequence[str] = ()
+    store_responses: bool = False
 
 
 async def serve(model: str, options: Options, server: ServerOptions, worker: Sequence[str] = WORKER) -> None:
@@ -54,7 +56,8 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
     secret = b"" if options.role == "both" else read_secret(os.environ)
     names = list(dict.fromkeys([*server.served_name, model]))
     service = Service(names, server.max_waiting, secret, server.allowed_media_domains)
-    store, batch_worker = open_queue(service, server.queue, server.queue_lease, pulls=options.role != "prefill")
+    responses, pulls = ResponseStore(server.queue, is_on=server.store_responses), options.role != "prefill"
+    store, batch_worker = open_queue(service, responses, server.queue, server.queue_lease, pulls=pulls)
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
     url = url_of(listener)
     signals: list[int] = []
@@ -75,7 +78,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
             watching.cancel()
 
     closed = asyncio.Event()
-    app, config = create_app(service, keys, store), http_config(listener)
+    app, config = create_app(service, keys, store, responses), http_config(listener)
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
     log.info("Listening at %s, and loading %s", url, model)
     engine = await EngineProcess.spawn(worker)
@@ -97,6 +100,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
             await asyncio.sleep(FAILED_SECONDS)
         closed.set()
         await asyncio.wait([http], timeout=GOODBYE_SECONDS)
+        await responses.flush()
 
 
 async def _drain(service: Service, engine: EngineProcess, config: HttpConfig, signals: list[int]) -> None:

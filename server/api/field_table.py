@@ -107,9 +107,9 @@ CHAT = (COMMON | _CHOICES | _TEMPLATE) | _fields(
 RUN = CHAT | _fields("prompt raw image", lora=IF_ANY)
 RESPONSES = COMMON | _fields(
     """input instructions max_output_tokens tools tool_choice parallel_tool_calls reasoning text include
-    include_reasoning chat_template_kwargs""",
+    include_reasoning chat_template_kwargs store previous_response_id metadata""",
     "max_tool_calls truncation context_management background_options access_programs image storage_routing",
-    **dict.fromkeys(["previous_response_id", "conversation", "prompt", "previous_input_messages"], ALWAYS),
+    **dict.fromkeys(["conversation", "prompt", "previous_input_messages"], ALWAYS),
     **dict.fromkeys(["background", "enable_response_messages"], IF_TRUE),
     top_logprobs=(0,),
 )

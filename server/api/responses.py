@@ -1,4 +1,4 @@
-"""Reads OpenAI's /v1/responses without its stored state, as a translation to a chat."""
+"""Reads OpenAI's /v1/responses as a translation to a chat."""
 
 import functools
 from collections.abc import Iterator
@@ -22,6 +22,12 @@ MEDIA = {"input_audio": "audio", "input_video": "video", "input_file": "file"}
 # Items about what only OpenAI can run or read, and about its own bookkeeping.
 HOSTED = {"web_search_call", "file_search_call", "image_generation_call", "code_interpreter_call", "mcp_list_tools"}
 HOSTED |= {"mcp_call", "mcp_approval_request", "mcp_approval_response"}
+NOT_STORED = (
+    "This server stores no responses, so it cannot look up {}. Start it with --store-responses, or have the client "
+    "send the whole conversation in input: set store to false (in Vercel's AI SDK, under providerOptions.openai), "
+    "and use no previous_response_id (in OpenAI's Agents SDK, no auto_previous_response_id). Or use "
+    "/v1/chat/completions."
+)
 
 
 class _Text(msgspec.Struct):
@@ -40,16 +46,25 @@ class _Fields(msgspec.Struct):
 
 
 def read_response(fields: Json) -> Call:
+    """On a server that stores none."""
+    if fields.get("previous_response_id") is not None:
+        raise InvalidRequest(NOT_STORED.format("previous_response_id"), "previous_response_id")
+    return read_whole(fields, [], {"store": False, "metadata": fields.get("metadata")})
+
+
+def read_whole(fields: Json, history: list[Json], echoed: Json) -> Call:
+    """`history` has the items that come before the request's own."""
     own = parse_fields(fields, _Fields)
     if "message.output_text.logprobs" in own.include:
         raise InvalidRequest("include: message.output_text.logprobs is not supported by this server.", "include")
     items = [{"role": "user", "content": own.input}] if isinstance(own.input, str) else own.input
     messages = [{"role": "system", "content": own.instructions}] * bool(own.instructions)
-    for index, item in enumerate(items):
-        if message := _chat_message(item, f"input[{index}]"):
-            _append(messages, message)
+    for name, part in ("previous_response_id", history), ("input", items):
+        for index, item in enumerate(part):
+            if message := _chat_message(item, f"{name}[{index}]"):
+                _append(messages, message)
     offered, format = _flattened(own.tools), own.text.format
-    found = [tool for item in items for tool in _added_tools(item)]
+    found = [tool for item in history + items for tool in _added_tools(item)]
     if len(offered) + len(found) > MAX_OFFERS:
         raise InvalidRequest(f"tools and input offer tools more than the limit of {MAX_OFFERS} times.", "tools")
     added = {str(_full_name(tool)): tool for tool in found}
@@ -65,7 +80,7 @@ def read_response(fields: Json) -> Call:
         "response_format": format and {"type": format.get("type"), "json_schema": {"schema": format.get("schema")}},
         "max_tokens": own.max_output_tokens,
     }
-    echoed = {"tools": [*filter(_is_served, offered)], "tool_choice": own.tool_choice}
+    echoed = echoed | {"tools": [*filter(_is_served, offered)], "tool_choice": own.tool_choice}
     echoed |= {"parallel_tool_calls": fields.get("parallel_tool_calls") is not False}
     asked = Asked(
         {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in echoed.items()},
@@ -76,6 +91,10 @@ def read_response(fields: Json) -> Call:
         own.include_reasoning,
     )
     return translated(fields | chat, functools.partial(ResponseReply, asked), skipped)
+
+
+def is_reference(item: Json) -> bool:
+    return item.get("type") == "item_reference" or (item.keys() - {"type"} == {"id"} and not item.get("type"))
 
 
 def _is_served(tool: Json) -> bool:
@@ -163,6 +182,8 @@ def _chat_message(item: Json, param: str) -> Json | None:
             "tool_search_output",
         ):
             return None
+        case _ if is_reference(item):
+            raise InvalidRequest(NOT_STORED.format(f"the item_reference at {param}"), param)
         case _:
             raise InvalidRequest(f"{param} must be a whole message, reasoning, a tool's call or its output.", param)
 

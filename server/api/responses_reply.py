@@ -39,7 +39,6 @@ class ResponseReply(BlockReply):
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if finish == "length" else None,
             "output": [self._item(block, is_done=True) for block in self._blocks] if finish else [],
-            "store": False,
             "usage": usage | {"output_tokens_details": {"reasoning_tokens": own.reasoning_tokens}} if finish else None,
         }
 

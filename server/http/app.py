@@ -18,12 +18,14 @@ from ..api.chat import CHAT
 from ..api.completions import COMPLETIONS
 from ..api.dialect import Dialect
 from ..api.field_table import pick
-from ..api.intake import Prepared, Served, prepare, read_request, work_on
+from ..api.intake import Prepared, Served, read_request, work_on
 from ..api.messages import MESSAGES
 from ..api.queued import openai as queued_openai
 from ..api.queued import workers as queued_workers
 from ..api.queued.store import BatchStore
 from ..api.responses import RESPONSES
+from ..api.stored import routes as stored
+from ..api.stored.store import Keep, ResponseStore
 from ..api.workers import WORKERS_CHAT
 from ..chat.caller import Caller
 from ..chat.conversation import Json
@@ -42,7 +44,8 @@ WORKERS = WORKERS_PREFIX + "accounts/{account}/ai"
 STARTED = int(time.time())
 
 
-def create_app(service: Service, keys: Keys, store: BatchStore) -> ASGIApp:
+def create_app(service: Service, keys: Keys, store: BatchStore, responses: ResponseStore) -> ASGIApp:
+    answer = partial(_answer, service, responses)
     routes = [
         Route("/", _page),
         Route("/stats", partial(_stats, service)),
@@ -55,14 +58,15 @@ def create_app(service: Service, keys: Keys, store: BatchStore) -> ASGIApp:
     ]
     for v1, chat in ("/v1", CHAT), (WORKERS + "/v1", WORKERS_CHAT):
         routes += [
-            Route(v1 + "/chat/completions", partial(_answer, service, chat), methods=["POST"]),
-            Route(v1 + "/completions", partial(_answer, service, COMPLETIONS), methods=["POST"]),
-            Route(v1 + "/responses", partial(_answer, service, RESPONSES), methods=["POST"]),
-            Route(v1 + "/messages", partial(_answer, service, MESSAGES), methods=["POST"]),
+            Route(v1 + "/chat/completions", partial(answer, chat), methods=["POST"]),
+            Route(v1 + "/completions", partial(answer, COMPLETIONS), methods=["POST"]),
+            Route(v1 + "/responses", partial(answer, RESPONSES), methods=["POST"]),
+            Route(v1 + "/messages", partial(answer, MESSAGES), methods=["POST"]),
             Route(v1 + "/messages/count_tokens", partial(_convert, service, tokens.count_tokens), methods=["POST"]),
             Route(v1 + "/models", partial(_models, service)),
             Route(v1 + "/models/{model:path}", partial(_model, service)),
             *queued_openai.routes(store, v1),
+            *stored.routes(responses, v1),
         ]
     expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error))
@@ -84,18 +88,20 @@ async def _run(store: BatchStore, request: Request) -> Response | Responder:
     return await queued_workers.answer(store, request, read)
 
 
-async def _answer(service: Service, dialect: Dialect, request: Request) -> Response | Responder:
+async def _answer(
+    service: Service, responses: ResponseStore, dialect: Dialect, request: Request
+) -> Response | Responder:
     try:
-        call = await read_request(service, request.scope.pop("body"), prepare, dialect, _caller(service, request), None)
+        call, keep = await responses.prepare(service, request.scope.pop("body"), dialect, _caller(service, request))
     except ContextOverflow as error:
         if dialect is not RESPONSES or not error.is_streamed:
             raise
         # Codex compacts its history only if it finds this in the stream.
         return Response(as_api_error(error).event(request.scope["path"]), media_type="text/event-stream")
-    return await _respond(service, call, request)
+    return await _respond(service, call, request, keep)
 
 
-async def _respond(service: Service, call: Prepared, request: Request) -> Responder:
+async def _respond(service: Service, call: Prepared, request: Request, keep: Keep | None = None) -> Responder:
     delivery, ticket, journal = call.delivery, request.scope["ticket"], request.scope.pop("journal")
     if journal and not delivery.stream:
         raise InvalidRequest("Only a stream can be continued.", "stream")
@@ -106,7 +112,8 @@ async def _respond(service: Service, call: Prepared, request: Request) -> Respon
     if ticket:
         reply.identify(ticket.nonce, ticket.created)
     recorder = Recorder(stream.replayed) if ticket and delivery.stream else None
-    return Responder(service, stream, reply, delivery.stream, call.skipped, recorder)
+    keeping = keep and partial(keep, reply, len(journal))  # a later attempt has a longer journal
+    return Responder(service, stream, reply, delivery.stream, call.skipped, recorder, keeping)
 
 
 async def _convert(service: Service, convert: Callable[[bytes, Served], bytes], request: Request) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -46,6 +46,7 @@ class Responder:
     streamed: bool
     skipped: list[str]
     recorder: journal.Recorder | None  # for a router
+    keep: Callable[[], Awaitable[None]] | None = None  # stores the reply, before its client is told that it is whole
     _has_left: bool = False
     _unheeded: float = 0  # seconds for which the clock has not woken the loop that sends events, as it is in a write
 
@@ -89,6 +90,8 @@ class Responder:
         while not self.stream.is_over:
             collector.add(await self.stream.take())
         blocks = in_blocks(encode_json(self.reply.whole(collector.whole())))
+        if self.keep:
+            await self.keep()
         first, headers = next(blocks), [(b"content-type", b"application/json"), *self._headers]
         headers += [(b"content-length", b"%d" % len(first))] * (len(first) < BLOCK_BYTES)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -136,6 +139,8 @@ class Responder:
                 if not has_spoken and time.monotonic() > spoke + KEEP_ALIVE_SECONDS and not self.stream.is_over:
                     has_spoken = await self._write_events(send, self.reply.stream([]))  # nothing can be shown yet
                 spoke = time.monotonic() if has_spoken else spoke
+            if self.keep:
+                await self.keep()
             await self._write_events(send, self.reply.end(), is_last=True)
             ending = b""
         except ClientDisconnect:

@@ -1,1 +1,1 @@
-"""The durable queue: batches, their items and their files, in SQLite or PostgreSQL. It knows nothing of models."""
+"""The durable queue's batches and files, and stored responses, in SQLite or PostgreSQL. It knows nothing of models."""

@@ -138,9 +138,13 @@ def now(connection: sql.Connection) -> float:
     return float(connection.exec_driver_sql(f"SELECT {seconds}").scalar_one())
 
 
+def inserting(connection: sql.Connection, table: sql.Table) -> sqlite.Insert | postgresql.Insert:
+    """A statement that can say what to do on a conflict."""
+    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+
+
 def insert_if_absent(connection: sql.Connection, table: sql.Table, rows: list[dict[str, Any]]) -> None:
-    dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
-    connection.execute(dialect.insert(table).on_conflict_do_nothing(), rows)
+    connection.execute(inserting(connection, table).on_conflict_do_nothing(), rows)
 
 
 def page_of(

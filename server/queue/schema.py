@@ -78,3 +78,24 @@ for name, columns, condition in [
     ("leased", ("expiry",), IS_LEASED),
 ]:
     Index(f"ascua_items_{name}", *items.c[columns], sqlite_where=condition, postgresql_where=condition)
+
+# Stored responses, of which the first release knows nothing.
+responses = Table(
+    "ascua_responses",
+    metadata,
+    Column("account", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    *_required(last=Text, outputs=Integer, attempt=Integer, created=Double, body=LargeBinary),
+    Index("ascua_responses_by_last", "last"),
+    Index("ascua_responses_by_account", "account", "created"),
+    Index("ascua_responses_by_age", "created"),
+)
+response_items = Table(
+    "ascua_response_items",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    *_required(parent=Text, account=Text, id=Text, body=LargeBinary),  # a first item's parent is its account
+    Index("ascua_response_items_by_parent", "parent"),
+    Index("ascua_response_items_by_id", "id"),
+)
+response_bytes = Table("ascua_response_bytes", metadata, Column("account", Text, primary_key=True), *_counters("bytes"))

@@ -27,8 +27,8 @@ class NotedEvents:
 class Journal:
     """The entries for all that one client has been sent."""
 
-    def __init__(self) -> None:
-        self._nonce, self._created = uuid.uuid4().hex, int(time.time())
+    def __init__(self, tag: str = "") -> None:
+        self._nonce, self._created = tag + uuid.uuid4().hex[len(tag) :], int(time.time())
         self.entries = bytearray()
         self.is_complete = True  # or the stream can no longer move
 

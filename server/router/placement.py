@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # a process that reads one body should not wait for aiohttp t
 RATIO = 1.25
 SESSION_SLACK = 16  # moving a session costs the prefill of its whole history
 PROMPT_SLACK = 4  # many unrelated requests may begin alike
+TAG_BYTES = 2  # enough to spread conversations, and too few to tell anything of a prompt
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Affinity:
     @classmethod
     def of(cls, key: bytes, slack: int) -> Affinity:
         return cls(hashlib.blake2b(key, digest_size=16).digest(), slack)
+
+    @property
+    def tag(self) -> str:
+        """What a response's id begins with, so that a turn that has only that id gets the same affinity."""
+        return self.digest.hex() if len(self.digest) == TAG_BYTES else ""
+
+    def shortened(self) -> Affinity:
+        return Affinity(self.digest[:TAG_BYTES], self.slack)
 
     def weight(self, replica: Replica) -> bytes:
         """Rendezvous hashing: it depends on no other replica, so one that comes or goes moves only its own share."""

@@ -1,5 +1,6 @@
 """The affinity that a body gives."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from ..http.session import session_key
 from .placement import PROMPT_SLACK, SESSION_SLACK, Affinity
 
 PROMPT_BYTES = 2048  # of a bare prompt, which has no turns to go by
+RESPONSE_ID = re.compile("resp_([0-9a-f]{32})")
 
 
 def _first_few(item: type) -> Any:
@@ -37,6 +39,7 @@ class _Body(msgspec.Struct):
     """The fields that hold a prompt, in every dialect."""
 
     prompt_cache_key: str | None = None
+    previous_response_id: str | None = None
     system: str | _Parts | None = None  # pyright: ignore[reportInvalidTypeForm]
     instructions: str | None = None
     messages: _Messages | None = None  # pyright: ignore[reportInvalidTypeForm]
@@ -52,10 +55,13 @@ def read_affinity(body: bytes) -> Affinity | None:
         return None  # what is wrong with it is for a replica to say
     if key := session_key({}, {"prompt_cache_key": fields.prompt_cache_key}):
         return Affinity.of(key, SESSION_SLACK)
+    if found := RESPONSE_ID.fullmatch(fields.previous_response_id or ""):
+        return Affinity(bytes.fromhex(found[1]), SESSION_SLACK).shortened()
     turn = _first_turn(fields.messages or fields.input)
     start = b"".join(map(_content, [fields.system, fields.instructions, *turn]))
     start = (start or bytes(memoryview(fields.prompt)[:PROMPT_BYTES])) + _given(fields.image)
-    return Affinity.of(start, PROMPT_SLACK) if start else None
+    affinity = Affinity.of(start, PROMPT_SLACK)
+    return None if not start else affinity.shortened() if fields.input else affinity
 
 
 def _first_turn(messages: Any) -> list[Any]:

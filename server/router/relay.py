@@ -39,7 +39,7 @@ class Fleet:
 class Relay:
     def __init__(self, fleet: Fleet, scope: Scope, affinity: Affinity | None, client: Client) -> None:
         self._fleet, self._scope, self._affinity, self._client = fleet, scope, affinity, client
-        self._journal, self._splice = Journal(), Splice()
+        self._journal, self._splice = Journal(affinity.tag if affinity else ""), Splice()
         self._tried: dict[Replica, Outcome] = {}  # since the last token
         self._deaths = 0
         self._refused: Reply | None = None  # the last to say why, in words that say more than ours

@@ -7,6 +7,7 @@ import threading
 
 import hypercorn.asyncio
 
+from ascua.server.api.stored.store import ResponseStore
 from ascua.server.batch_worker import open_queue
 from ascua.server.chat.prompts import Prompter
 from ascua.server.engine.messages import Capacity, EngineDied, Logprob, Output, Stats
@@ -69,6 +70,7 @@ def scripted_server(
     engine=None,
     max_patches=0,
     media_hosts=(),
+    store_responses=False,
 ):
     """A client of the server, with its `engine`, `service` and `loop`."""
     engine, closed = engine or ScriptedEngine(), threading.Event()
@@ -84,14 +86,16 @@ def scripted_server(
 
     async def run():
         delivering, config = asyncio.create_task(deliver()), http_config(listener)
-        store, batch_worker = open_queue(service, queue, lease, pulls=True)
+        responses = ResponseStore(queue, is_on=store_responses)
+        store, batch_worker = open_queue(service, responses, queue, lease, pulls=True)
         app, pulling = (
-            create_app(service, Keys(keys), store),
+            create_app(service, Keys(keys), store, responses),
             asyncio.create_task(batch_worker.run() if batch_worker else asyncio.sleep(0)),
         )
         await hypercorn.asyncio.serve(app, config, shutdown_trigger=lambda: asyncio.to_thread(closed.wait))
         service.is_draining = True
         await pulling
+        await responses.flush()
         delivering.cancel()
 
     loop = asyncio.new_event_loop()

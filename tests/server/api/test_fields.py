@@ -84,7 +84,8 @@ def test_every_honoured_field_is_read(server, route):
     table, path, good = ROUTES[route]
     unread = {name for name in table.honoured if server.post(path, json=good | {name: [[0.5]]}).status_code == 200}
     # A key of any other type is no key, and `prompt` stands in for `messages`.
-    assert unread <= {"prompt_cache_key", "guided_whitespace_pattern", "prompt", "raw"}
+    # Any `metadata` is repeated, and only a server that stores responses reads `store`.
+    assert unread <= {"prompt_cache_key", "guided_whitespace_pattern", "prompt", "raw", "metadata", "store"}
 
 
 def test_sampling_in_other_spellings(server):

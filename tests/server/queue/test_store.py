@@ -13,12 +13,6 @@ from ascua.server.queue.database import Database, Unavailable
 DONE = Result(200, b'{"text":"done"}', {"prompt_tokens": 3, "completion_tokens": 2, "reasoning_tokens": 1})
 
 
-@pytest.fixture
-def database(queue_url):
-    yield (database := Database(queue_url))
-    database.close()
-
-
 def submit(database, count, account="a", model="m"):
     items = [NewItem(b"%d" % index, model, b"{}") for index in range(count)]
     return database.run(batches.submit, account, "/v1/completions", b"{}", items)
