@@ -140,6 +140,7 @@ class Capacity:
     lookahead: int = 0  # as in Limits
     max_patches: int = 0  # of one Image, with its padding. 0 if images are not served
     image_limit: str = NO_TOWER  # why that is 0, or less than the publisher's limit; else ""
+    mesh: str = ""  # as --mesh spells it
 
 
 @dataclass

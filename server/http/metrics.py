@@ -100,7 +100,7 @@ class Metrics:
             if timing.tokens > 1:
                 self._observe["request_time_per_output_token_seconds"](decoding / (timing.tokens - 1))
 
-    def summary(self) -> dict[str, float]:
+    def summary(self) -> dict[str, float | str]:
         """For the page, which takes rates from the totals."""
         stats, pages = self.stats, self.capacity.pages if self.capacity else 1
         totals = {
@@ -111,6 +111,10 @@ class Metrics:
             "seconds": time.monotonic(),
             "kv_use": stats.used_pages / pages,
             "queue_depth": self.queue_depth,
+            "running": stats.running + stats.queued_running,
+            "draft_tokens": stats.draft_tokens,
+            "accepted_tokens": sum(length * count for length, count in enumerate(stats.accepted_runs)),
+            "mesh": self.capacity.mesh if self.capacity else "",
         }
 
     def collect(self) -> Iterator[Metric]:
