@@ -37,12 +37,15 @@ def describe_decoder(
     return decoder
 
 
-def shard_decoder(whole: Decoder, mesh: Mesh, rules: Rules, kernels: Kernels) -> Decoder:
-    """One device's share of every layer, as `kernels` want it. Raises ValueError, with the reason, if there is none."""
+def shard_decoder(whole: Decoder, mesh: Mesh, rules: Rules, kernels: Kernels, **of_experts: Any) -> Decoder:
+    """One device's share of every layer, as `kernels` want it. Raises ValueError, with the reason, if there is none.
+
+    `of_experts` are a Layout's dispatch and placement.
+    """
     blocks: dict[str, int] = {}
     for linear in linears(whole):
         blocks[linear.columns.axis] = max(blocks.get(linear.columns.axis, 1), COLUMNS_PER_SCALE.get(linear.storage, 1))
-    share = Decoder(whole.config, whole.dtype, whole.kv_dtype, whole.order, Layout(mesh, rules, blocks))
+    share = Decoder(whole.config, whole.dtype, whole.kv_dtype, whole.order, Layout(mesh, rules, blocks, **of_experts))
     for linear, like in zip(linears(share), linears(whole), strict=True):
         linear.store_as(like.storage, kernels)
     share.embedding.store_as(whole.embedding.values.get_value().dtype)

@@ -13,7 +13,7 @@ from flax import nnx
 from ..kernels.weights import Format, Storage, Weights
 from ..model.config import Config
 from ..model.drafts.configs import DRAFT
-from ..model.layers.parameters import Linear, Role, Table
+from ..model.layers.parameters import Linear, Role, Table, layer_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SAMPLED_TENSORS, SAMPLES_OF_A_KIND = 61, 8
@@ -134,9 +134,3 @@ def _hash(checkpoint: Checkpoint, *more: str) -> str:
         middle = [range(size // 2, size // 2 + 1) for size in stored.shape[:-1]]
         digest.update(np.asarray(stored.read(*middle, range(stored.shape[-1])).values).astype("bfloat16").tobytes())
     return digest.hexdigest()[:16]
-
-
-def layer_of(name: str) -> int:
-    """-1 outside the layers."""
-    match = re.match(r"model\.layers\.(\d+)\.", name)
-    return int(match[1]) if match else -1

@@ -39,7 +39,7 @@ class Handed(NamedTuple):
 class Passed(NamedTuple):
     hidden: Any  # [T, hidden], after the last norm; or a Handed, if there are more stages
     pool: Pool
-    load: jax.Array  # as in Carry
+    load: jax.Array | None  # [the model's layers, slots]: the rows that experts had, in the whole stage
     states: jax.Array | None  # [T, hidden]: what a draft head reads
 
 
@@ -136,7 +136,7 @@ class Decoder(nnx.Module):
         )
         stream, inputs = handed or self._begin(tokens, seen)
         memory = self._memory(config, pool._replace(draft=None), len(tokens))
-        carry = Carry(stream, memory, jnp.zeros(len(config.layers), jnp.int32))
+        carry = Carry(stream, memory, step.exchange and step.exchange.no_load(len(config.layers)))
         first, stop, inputs = self.layers.start, self.layers.stop, dict(inputs)
         for start, end in itertools.pairwise(sorted({first, stop, *(layer for layer in taps if layer in self.layers)})):
             if start in taps and start:
@@ -144,13 +144,14 @@ class Decoder(nnx.Module):
             done = [jnp.int32(order[: start - first].count(stack)) for stack in range(len(self.stacks))]
             carry = self._run(order[start - first : end - first], done, step, 0, carry)
         pool = carry.memory.pool._replace(draft=pool.draft)
+        load = step.exchange.whole_load(carry.load) if step.exchange and carry.load is not None else None
         if not self.is_last:
-            return Passed(Handed(carry.stream, inputs), pool, carry.load, None)
+            return Passed(Handed(carry.stream, inputs), pool, load, None)
         if stop in taps:
             inputs[stop] = self._tap(carry.stream, stop, step)
         hidden = self.norm(self.residual.finish(carry.stream, step), 0, self.dtype)
         states = self.drafter and self.drafter.read(hidden, [inputs[layer] for layer in taps], step)
-        return Passed(hidden, pool, carry.load, states)
+        return Passed(hidden, pool, load, states)
 
     def logits(self, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
         """[R, vocab] in float32, of which the first `count` rows are computed."""

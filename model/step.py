@@ -20,7 +20,7 @@ from ..kernels.token_selection import IndexHeads
 from ..sharding.layout import Layout, Shard
 from .config import Config, Delta, GroupedQuery, Rope
 from .context import ContextGroup
-from .exchange import Exchange
+from .exchange import Exchange, strategy_of
 from .pooling import Pooling
 from .recurrence import Recurrence, States, plan_recurrence
 
@@ -118,7 +118,7 @@ def begin_step(
         select = _select(kernels, index, batch, counts, group) if chooser is None else None
     else:
         attend = kernels.latent_attention(deal.rows(prefill.rest if prefill else batch), heads)
-    places = batch.places(pages * group.ways, may_write)
+    places, count = batch.places(pages * group.ways, may_write), batch.query_starts[-1:]
     log, rings = pool.scratch or (None, None)
     recurrence = pooling = None
     if config.delta:
@@ -135,14 +135,14 @@ def begin_step(
         attend_expanded=prefill.attend if prefill else None,
         select=select,
         group=group,
-        count=batch.query_starts[-1:],
-        absorbed_count=prefill.rows_left() if prefill else batch.query_starts[-1:],
+        count=count,
+        absorbed_count=prefill.rows_left() if prefill else count,
         places=deal.places(places, pages),
         index_places=index.key_places(places) if index else places,
         rotate=config.rope and _rotation(config.rope, positions),
         recurrence=recurrence,
         pooling=pooling,
-        exchange=config.routing and Exchange.of(config.routing, layout, batch.tokens, batch.query_starts[-1:]),
+        exchange=config.routing and strategy_of(layout)(config.routing, layout, batch.tokens, count),
     )
 
 

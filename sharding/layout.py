@@ -7,6 +7,7 @@ from typing import Any
 from jax import lax
 
 from .mesh import Mesh
+from .placement import Placement
 from .rules import RULES, Rules
 from .split import Split
 
@@ -45,6 +46,8 @@ class Layout:
     mesh: Mesh = field(default_factory=Mesh)
     rules: Rules = field(default_factory=lambda: RULES)
     blocks: Mapping[str, int] = field(default_factory=dict)  # by logical axis: the elements that share a scale
+    dispatch: str = "all-gather"  # a strategy, as model/dispatch finds it
+    placement: Placement = field(default_factory=Placement)
 
     def __post_init__(self) -> None:
         mesh, axes = self.mesh, {*self.rules["experts"], *self.rules["expert_width"]}
@@ -56,6 +59,12 @@ class Layout:
             raise ValueError(f"the sharding rules split nothing over etp, so ep must be {mesh.stage_devices} or 1")
         if mesh.cp > 1 and not self.rules["heads"]:
             raise ValueError(f"cp is {mesh.cp}, which needs the sharding rules to split heads over tp")
+
+    def without(self, mesh_axis: str) -> "Layout":
+        """Whatever the rules split over that axis is copied along it instead."""
+        return replace(
+            self, rules={name: tuple(a for a in axes if a != mesh_axis) for name, axes in self.rules.items()}
+        )
 
     def split(self, axis: str) -> Split:
         return Split(self.mesh, tuple(name for name in self.rules[axis] if getattr(self.mesh, name) > 1))

@@ -1,11 +1,12 @@
 """The one table from the model's logical axes to the mesh's, and how it is overridden. Imports no JAX."""
 
-import codecs
 import tomllib
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+from .files import read_text
 
 Rules = dict[str, tuple[str, ...]]
 
@@ -25,24 +26,12 @@ def read_rules(given: str | PathLike[str] | Mapping[str, Any]) -> Rules:
     """The table, with the entries of a TOML file or a mapping in place of its own."""
     origin = "sharding" if isinstance(given, Mapping) else given
     try:
-        changes = given if isinstance(given, Mapping) else tomllib.loads(_read_text(Path(given).expanduser()))
+        changes = given if isinstance(given, Mapping) else tomllib.loads(read_text(Path(given), MOST_FILE_BYTES))
         rules = RULES | {name: _read_rule(name, axes) for name, axes in changes.items()}
         _check_experts(rules["experts"] + rules["expert_width"])
-    except OSError as error:
-        raise ValueError(f"{origin}: {error.strerror}") from error
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from error
     return rules
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MOST_FILE_BYTES + 1)
-    if len(data) > MOST_FILE_BYTES:
-        raise ValueError(f"the file is over the limit of {MOST_FILE_BYTES // 1024} KiB")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments can hold anything but ASCII, so no legacy encoding is misread.
-    return "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines())
 
 
 def _read_rule(name: str, given: Any) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...model.config import Config
+from ...server.engine.expert_load import ExpertLoad
 from ...server.engine.hosts import Hosts
 from ...server.engine.messages import Logprob, Output, Request
 from ...server.engine.options import Options
@@ -65,8 +66,13 @@ class MeshRun:
     ) -> None:
         checkpoint, whole = open_model(folder, config, options)
         chosen, kernels = choose_mesh(whole, options, machine, hosts)
-        self.chosen, self._load, graphs = chosen.with_limits(**limits), np.zeros((1, 1)), wants_graphs(options, kernels)
-        self._runner = load_runner(checkpoint, self.chosen, kernels, count_load=True, graphs=graphs)
+        self.chosen, self._load, graphs = (
+            chosen.with_limits(**limits),
+            np.zeros((machine.devices, 1), int),
+            wants_graphs(options, kernels),
+        )
+        self._runner = load_runner(checkpoint, self.chosen, kernels, graphs=graphs)
+        self.expert_load = ExpertLoad.of(chosen.decoder.config, chosen.decoder.layout)
         warm_up(self._runner, hosts)
 
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -74,8 +80,8 @@ class MeshRun:
 
         def keep_load() -> StepResult:
             result = wait()
-            assert result.load is not None
-            self._load = result.load
+            if self.expert_load and result.load is not None:
+                self._load = self.expert_load.by_device(result.load).T
             return result
 
         return keep_load

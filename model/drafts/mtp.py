@@ -30,7 +30,7 @@ class Mtp(nnx.Module):
         at = Position.first()
         inputs = self.embedding_norm(embeddings, 0, self.dtype), self.state_norm(states, 0, self.dtype)
         residual = self.join(jnp.concatenate(inputs, axis=1), at.stack, step.count, step.kernels, jnp.float32)
-        return self.layer(Carry(residual, memory, jnp.zeros(1, jnp.int32)), at, step)[:2]
+        return self.layer(Carry(residual, memory, None), at, step)[:2]
 
     def finish(self, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
         """What gives logits, and the state for the next draft. Both are normed, as the model's own state is."""

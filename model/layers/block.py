@@ -20,7 +20,7 @@ from .residual import Stream, connect
 class Carry(NamedTuple):
     stream: Stream
     memory: Memory
-    load: jax.Array  # [layers]: the rows that this device's experts had; XLA drops it unless it is asked for
+    load: jax.Array | None  # [layers, this device's slots]: the rows that its experts had
 
 
 class Layers(nnx.Module):
@@ -40,13 +40,18 @@ class Layers(nnx.Module):
     def __call__(self, carry: Carry, at: Position, step: ForwardBatch) -> Carry:
         stream, memory, load = carry
         x, write = self.to_attention.read(stream, at, step)
-        attended, memory = self.attention(self.attention_norm(x, at.stack, self.dtype), memory, at, step)
+        with jax.named_scope("attention"):
+            attended, memory = self.attention(self.attention_norm(x, at.stack, self.dtype), memory, at, step)
         x, write = self.to_mlp.read(write(attended.astype(jnp.float32) * self.residual_scale), at, step)
         normed = self.mlp_norm(x, at.stack, self.dtype)
-        mixed, rows = (
-            self.mlp(normed, at.stack, step) if isinstance(self.mlp, Experts) else (self.mlp(normed, at.stack, step), 0)
-        )
-        return Carry(write(mixed.astype(jnp.float32) * self.residual_scale), memory, load.at[at.model].set(rows))
+        if isinstance(self.mlp, Experts):
+            mixed, rows = self.mlp(normed, at.stack, step)
+            with jax.named_scope("expert_load"):
+                load = None if load is None else jax.lax.dynamic_update_index_in_dim(load, rows, at.model, 0)
+        else:
+            with jax.named_scope("mlp"):
+                mixed = self.mlp(normed, at.stack, step)
+        return Carry(write(mixed.astype(jnp.float32) * self.residual_scale), memory, load)
 
 
 def _mlp_of(stack: Stack, config: Config, kind: LayerKind) -> MLP | Experts:

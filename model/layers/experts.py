@@ -1,7 +1,10 @@
 """The feed-forward half of a layer: one gated MLP, or a routed choice of many."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ...kernels.backend import Kernels
@@ -9,10 +12,11 @@ from ...kernels.grouped_matmul import Groups
 from ...kernels.grouped_matmul.activation import Activation
 from ...kernels.routing import Router
 from ...sharding.layout import Shard
+from ...sharding.traffic import gathering, joining, reducing
 from ..config import Config, Routing
-from ..exchange import own_experts
+from ..exchange import Traffic, add_rows, own_slots, strategy_of
 from ..step import ForwardBatch
-from .parameters import ONE, Norm, Role, Stack, Table, projection
+from .parameters import ONE, Norm, Role, Stack, Table, layer_of, projection
 
 
 class MLP(nnx.Module):
@@ -36,46 +40,62 @@ class MLP(nnx.Module):
 
 
 class Experts(nnx.Module):
-    """Each device sees every token, and computes those that chose its experts. So no skew can drop one."""
+    """Each device computes the rows that chose its experts, however many they are. So no skew can drop one."""
 
     def __init__(self, stack: Stack, config: Config, routing: Routing) -> None:
-        layout, hidden = stack.layout, config.hidden
-        self.routing, self.own = routing, own_experts(routing, layout)
+        layout, hidden, strategy = stack.layout, config.hidden, strategy_of(stack.layout)
+        strategy.check(layout)
+        self.routing, self.layout, self.own = routing, layout, own_slots(routing, layout)
         self.router = projection(stack, hidden, {"gate": routing.experts}, "exact")
         bias = {"gate.e_score_correction_bias": (routing.experts,)}
         self.bias = Table(stack, bias) if routing.sigmoid_scale else None
-        width, shared = (
-            layout.spread("expert_width", routing.width),
-            layout.spread("shared_width", routing.shared_width),
-        )
-        self.routed = MLP(
-            stack.within("experts.{expert}"), config, routing.latent or hidden, width, "experts", self.own
-        )
-        self.shared = MLP(stack.within("shared_experts"), config, hidden, shared, "dense") if shared.size else None
+        numbers = map(layer_of, stack.prefixes if layout.placement else ())
+        self.held = tuple(layout.placement.held(number, routing.experts, self.own.split.ways) for number in numbers)
+        each = replace(stack.within("experts.{expert}"), held=self.held)
+        width = layout.spread("expert_width", routing.width)
+        self.routed = MLP(each, config, routing.latent or hidden, width, "experts", self.own)
+        width = (layout if strategy.gathers_all else layout.without("dp")).spread("shared_width", routing.shared_width)
+        self.shared = MLP(stack.within("shared_experts"), config, hidden, width, "dense") if width.size else None
+        # If the shared expert's rows come anyway, the two need only one set of collectives.
+        self.is_beside = bool(self.shared) and strategy.gathers_all and width.split.spans == self.routed.split.spans
         self.latent = LatentSpace(stack, config, routing) if routing.latent else None
 
     def __call__(self, x: jax.Array, layer: jax.Array, step: ForwardBatch) -> tuple[jax.Array, jax.Array]:
-        """Also gives how many rows this device's experts had."""
+        """Also gives how many rows each of this device's slots had."""
         exchange, kernels = step.exchange, step.kernels
         assert exchange
         own, where = exchange.take(x), (layer, exchange.count, kernels)
-        biases = self.bias and self.bias.values.get_value()
-        logits = self.router(own, *where, jnp.float32)
-        choices = kernels.choose_experts(logits, biases, layer, exchange.count, router_of(self.routing))
-        rows, shares, chosen = map(exchange.gather, (own, *choices))
-        inputs = exchange.gather(self.latent.down(own, *where)) if self.latent else rows
-        groups, places = kernels.sort_by_expert(chosen, exchange.first_expert, self.own.share)
-        mixed = _mix(self.routed.part(inputs, layer, step, groups), places, shares)
+        with jax.named_scope("routing"):
+            biases = self.bias and self.bias.values.get_value()
+            logits = self.router(own, *where, jnp.float32)
+            shares, chosen = kernels.choose_experts(logits, biases, layer, exchange.count, router_of(self.routing))
+            chosen = _slots_of(chosen, np.array(self.held), layer, exchange.turns) if self.held else chosen
+        with jax.named_scope("dispatch"):
+            inputs = [self.latent.down(own, *where), *[own] * self.is_beside] if self.latent else [own]
+            arrived = exchange.send(inputs, shares, chosen)
+        with jax.named_scope("routing"):
+            groups, places = kernels.sort_by_expert(arrived.chosen, exchange.first_slot, self.own.share)
+        with jax.named_scope("experts"):
+            mixed = add_rows(self.routed.part(arrived.rows[0], layer, step, groups), places, arrived.shares)
+        with jax.named_scope("shared_expert"):
+            beside = [self.shared.part(arrived.rows[-1], layer, step)] if self.shared and self.is_beside else []
+            apart = [self.shared(x, layer, step)] if self.shared and not self.is_beside else []
+        with jax.named_scope("combine"):
+            parts = [mixed, *beside] if self.latent else [sum(beside, mixed)]
+            mixed, *beside = (arrived.back(part.astype(x.dtype) if exchange.split.spans else part) for part in parts)
+            mixed = sum(beside, self.latent.restore(mixed.astype(x.dtype), *where)) if self.latent else mixed
+            return sum(apart, exchange.join(mixed)), groups.sizes
 
-        # If the shared expert is on the same devices, the two need only one set of collectives.
-        is_beside = self.shared and self.shared.split.spans == exchange.split.spans
-        beside = [self.shared.part(rows, layer, step)] if self.shared and is_beside else []
-        if self.latent:
-            mixed, *beside = (exchange.reduce(part, x.dtype) for part in (mixed, *beside))
-            mixed = exchange.join(sum(beside, self.latent.restore(mixed.astype(x.dtype), *where)))
-        else:
-            mixed = exchange.join(exchange.reduce(sum(beside, mixed), x.dtype))
-        return mixed + self.shared(x, layer, step) if self.shared and not is_beside else mixed, groups.sizes.sum()
+    def traffic(self, tokens: float, value_bytes: int) -> Traffic:
+        """Of one layer, if each rank has so many rows: the strategy's, and then what every strategy leaves to do."""
+        strategy, split, tp = strategy_of(self.layout), self.routed.split, self.layout.mesh.tp
+        hidden, is_stretched = self.router.inputs * value_bytes, strategy.stretches(split, tp)
+        row = self.routing.latent * value_bytes + hidden * self.is_beside if self.latent else hidden
+        own = strategy.traffic(self.routing, self.layout, tokens / tp if is_stretched else tokens, row)
+        more = joining(split, tokens * hidden) * is_stretched
+        if self.shared and not self.is_beside:
+            more += gathering(self.shared.split, tokens * hidden) + reducing(self.shared.split, tokens * hidden)
+        return own._replace(collectives=[*own.collectives, *more], launches=own.launches + bool(self.held))
 
 
 class LatentSpace(nnx.Module):
@@ -95,8 +115,10 @@ def router_of(routing: Routing) -> Router:
     return Router(routing.experts, routing.per_token, routing.sigmoid_scale, routing.skew)
 
 
-def _mix(results: jax.Array, places: jax.Array, shares: jax.Array) -> jax.Array:
-    """Choice by choice, XLA makes one pass of it. For a sum along an axis, a CPU first writes out every term."""
-    choices = zip(places.T, shares.T, strict=True)
-    terms = [jnp.where(place[:, None] >= 0, results[place] * share[:, None], 0) for place, share in choices]
-    return sum(terms[1:], terms[0])
+def _slots_of(chosen: jax.Array, held: np.ndarray, layer: jax.Array, turns: jax.Array) -> jax.Array:
+    """The slots of the chosen experts. `held` is [layers, slots], and rows take `turns` among an expert's copies."""
+    copies = np.apply_along_axis(np.bincount, 1, held)
+    tables = np.argsort(held, axis=1), copies.cumsum(axis=1) - copies, copies
+    by_expert, firsts, counts = (jnp.asarray(table, jnp.int32) for table in tables)
+    slots = by_expert[layer, firsts[layer, chosen] + turns[:, None] % counts[layer, chosen]]
+    return jnp.where(chosen >= 0, slots, -1)

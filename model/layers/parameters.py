@@ -6,6 +6,7 @@ is cut. A loader then sets the values.
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class Stack:
 
     prefixes: tuple[str, ...]
     layout: Layout
+    held: tuple[tuple[int, ...], ...] = ()  # in each layer, the expert of each slot, if they are placed
 
     def within(self, name: str) -> "Stack":
         return Stack(tuple(f"{prefix}{name}." for prefix in self.prefixes), self.layout)
@@ -54,8 +56,15 @@ class Source:
         """All the devices that have different shares."""
         return functools.reduce(operator.or_, (cut.split for cut in self.parts[0][1]), self.experts.split)
 
-    def names(self, layer: int, expert: int) -> list[str]:
+    def names(self, layer: int, slot: int) -> list[str]:
+        expert = self.stack.held[layer][slot] if self.stack.held else slot
         return [(self.stack.prefixes[layer] + name).format(expert=expert) for name, _ in self.parts]
+
+
+def layer_of(name: str) -> int:
+    """Of a tensor or a prefix; -1 outside the layers."""
+    match = re.match(r"model\.layers\.(\d+)\.", name)
+    return int(match[1]) if match else -1
 
 
 class Table(nnx.Module):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ...model.config import Head
+from ...model.dispatch import STRATEGIES, check_name
 from ...sharding.mesh import format_axes, parse_axes
+from ...sharding.placement import Placement, read_placement
 from ...sharding.rules import read_rules
 from .messages import MAX_DRAFTS
 
@@ -15,7 +17,7 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 PRECISIONS = ("weights", "dense_weights", "kv_dtype")
 MOST_SECONDS = 10**6
-MOST_CPU_DEVICES = 256
+MOST_CPU_DEVICES, MOST_REDUNDANT = 256, 4096
 DRAFT_TOKENS, HEAD_DRAFTS, MOST_HEAD_DRAFTS = 15, 3, 7  # GLM-5.2's layer was trained for 7
 DRAFTERS = ("auto", "off", "ngram", "mtp")
 ALIASES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp32": "float32"}  # as other servers spell them
@@ -96,6 +98,17 @@ class Options:
     mesh: Any = _option(str, None, "how to use the devices, as dp=2,tp=4,ep=8,cp=4 (the best by `ascua plan`)")
     # It may be given as a mapping, and is kept as the whole table of rules.
     sharding: Any = _option(str, None, "a TOML file that changes the table from logical axes to the mesh's")
+    # It may be given as a path, and is kept as text.
+    dispatch: Any = _option(
+        str,
+        "auto",
+        f"how tokens reach their experts' devices: {', '.join(STRATEGIES)}, or a .py file; auto is by `ascua plan`",
+    )
+    # It may be given as a mapping, and is kept as one.
+    expert_placement: Any = _option(str, None, "a file from `ascua place` that says which experts each device holds")
+    redundant_experts: int | None = _option(
+        int, None, "spare copies of experts in each layer (those of --expert-placement)", least=0, most=MOST_REDUNDANT
+    )
     cpu_devices: int | None = _option(
         int, None, "split this host's CPU into so many devices, to try meshes", most=MOST_CPU_DEVICES
     )
@@ -185,6 +198,20 @@ class Options:
             text = format_axes(self.mesh) if isinstance(self.mesh, Mapping) else str(self.mesh)
             object.__setattr__(self, "mesh", format_axes(parse_axes(text)))
         object.__setattr__(self, "sharding", read_rules(self.sharding or {}))
+        object.__setattr__(self, "dispatch", str(self.dispatch))
+        check_name(self.dispatch)
+        if self.expert_placement is not None:
+            object.__setattr__(self, "expert_placement", read_placement(self.expert_placement))
+            self.placement.check_redundant(self.redundant_experts)
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        """Those that --dispatch allows. The first serves any mesh that the others can."""
+        return tuple(dict.fromkeys(("all-gather", *STRATEGIES))) if self.dispatch == "auto" else (self.dispatch,)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.of(self.expert_placement, self.redundant_experts)
 
     @property
     def drafts(self) -> int:

@@ -244,6 +244,6 @@ class StepResult(NamedTuple):
     sampled: np.ndarray | None  # [ranks, rows, DRAFTS + drafts]
     ranked: Ranked | None
     scored: list[Ranked]  # one for each of the plan's blocks
-    load: np.ndarray | None = None  # [devices, layers]: the rows that experts had, if the programs count them
+    load: np.ndarray | None = None  # [layers, slots]: the rows that experts had, as ExpertLoad reads them
     draft_logits: np.ndarray | None = None  # [ranks, drafts, requests, vocab], if the programs show them
     encoded: np.ndarray | None = None  # only to wait for, or steps that just encode would pile up on the device

@@ -20,7 +20,7 @@ def compile_engine(case, side, gpu, count):
     with case.config_file() as path:
         _, whole = open_model(path, replace(read_config(path, options.layers), head=case.head), options)
     chosen = Planner(whole, options, machine, kernels).choose().with_limits(**limits)
-    programs = Programs(chosen.decoder, kernels, chosen.footprint.limits, count_load=True)
+    programs = Programs(chosen.decoder, kernels, chosen.footprint.limits)
     compiler = Compiler(programs, Devices(offline.absent_devices(gpu, 1, count), chosen.mesh.dp))
     ordinary, graphs = compiler.compile_all(), compiler.compile_graphs() if wants_graphs(options, kernels) else {}
     temporaries = max(each.memory_analysis().temp_size_in_bytes for each in [*ordinary.values(), *graphs.values()])

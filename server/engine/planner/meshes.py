@@ -56,9 +56,12 @@ class Planner:
     context: int = TYPICAL_CONTEXT  # of the estimates
     prompt: int = TYPICAL_PROMPT
 
-    def consider(self, mesh: Mesh) -> Candidate:
-        """Raises ValueError if the model cannot be cut for the mesh."""
-        decoder = shard_decoder(self.whole, mesh, self.options.sharding, self.kernels)
+    def consider(self, mesh: Mesh, dispatch: str | None = None) -> Candidate:
+        """Raises ValueError if the model cannot be cut for the mesh, or that one of `strategies` cannot serve it."""
+        options, dispatch = self.options, dispatch or self.options.strategies[0]
+        decoder = shard_decoder(
+            self.whole, mesh, options.sharding, self.kernels, dispatch=dispatch, placement=options.placement
+        )
         footprint = measure(decoder, self.options, self.machine)
         return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, self.prompt, self.context))
 
@@ -111,10 +114,14 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
     """Those with the axes that were given, as far as the config alone can tell. So it can refuse before a download."""
     if (options.max_context or 0) > config.max_context:
         raise ValueError(f"--max-context is {options.max_context}, but the model was made for {config.max_context}")
+    placement, routed = options.placement, {number for number, kind in enumerate(config.layers) if kind.has_experts}
+    placement.check_model(config.routing.experts if config.routing else 0, routed, config.unused_layers)
+    if not routed and options.strategies[0] != "all-gather":
+        raise ValueError(f"--dispatch {options.dispatch} does nothing, as the model has no experts")
 
     def fault(mesh: Mesh) -> str | None:
         try:
-            Decoder(config, layout=Layout(mesh, options.sharding))
+            Decoder(config, layout=Layout(mesh, options.sharding, {}, options.strategies[0], placement))
         except ValueError as error:
             return str(error)
 

@@ -5,7 +5,7 @@ import math
 import queue
 import time
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ..plan import StepPlan, StepResult
 from ..scheduler.masks import MaskQuery
 from ..scheduler.scheduler import Scheduler
 from .matchers import Answers, Matchers
+
+if TYPE_CHECKING:
+    from ..expert_load import ExpertLoad
 
 MASK_SECONDS = 0.002  # that the device may stand idle for masks, while other requests wait
 POLL_SECONDS = 0.001
@@ -50,6 +53,7 @@ class EngineCore:
         self._image_limit = image_limit
         self.scheduler, self._device, self._announce = scheduler, device, announce
         self.ask_for_masks: Callable[[list[MaskQuery]], None] = Matchers(self.deliver_masks).ask
+        self.expert_load: ExpertLoad | None = None  # to add steps' counts to
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._running: Callable[[], StepResult] | None = None
         self._lacks_masks = False  # the running step does
@@ -97,7 +101,9 @@ class EngineCore:
         previous, self._running = self._running, self._device.start(plan) if plan else None
         self._lacks_masks, self._is_stalled = bool(plan and plan.is_masked), not plan and not previous
         if previous:
-            outputs += scheduler.commit(previous())
+            outputs += scheduler.commit(result := previous())
+            if self.expert_load and result.load is not None:
+                self.expert_load.add(result.load)
         self._send_queries()
         scheduler.connector.poll()
         return outputs

@@ -23,11 +23,13 @@ from ....kernels.grouped_matmul.activation import Activation
 from ....kernels.weights import Storage
 from ....model.config import Blocks, Config
 from ....model.decoder import Decoder
+from ....model.dispatch import digest_of
 from ....model.layers.experts import router_of
 from ....model.layers.residual import mixer_of
 from ....model.step import attention_heads, delta_heads, expanded_heads, index_heads
 from ....sharding.devices import Devices
 from ...logs import progress_bar
+from ..expert_load import ExpertLoad
 from ..hosts import Hosts
 from ..options import Options, flag
 from ..planner.machine import Machine, claim_machine
@@ -60,6 +62,7 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
     core = EngineCore(scheduler, runner, hosts.send_plan, image_limit)
+    core.expert_load = ExpertLoad.of(runner.programs.config, runner.programs.layout)
     if pools:
         scheduler.connect(pools.lead(scheduler, core.defer))
     if stores:
@@ -111,6 +114,7 @@ def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:
     hosts.agree(
         {"the version of Ascua": __version__, "the version of JAX": jax.__version__}
         | {flag(name): value for name, value in vars(options).items() if name not in OWN_TO_A_HOST}
+        | {"the source of --dispatch": digest_of(options.dispatch)}
         | {f"the model's {name}": value for name, value in vars(config).items()}
     )
     machine = claim_machine(options, hosts)
@@ -145,11 +149,10 @@ def load_runner(
     kernels: Kernels,
     kind: type[Programs] = Programs,
     *,
-    count_load: bool = False,
     graphs: bool = False,
 ) -> Runner:
     devices = Devices(sorted(jax.devices(), key=lambda device: device.process_index), chosen.mesh.dp)
-    programs = kind(chosen.decoder, kernels, chosen.footprint.limits, count_load=count_load)
+    programs = kind(chosen.decoder, kernels, chosen.footprint.limits)
     compiler = Compiler(programs, devices)
     with ThreadPoolExecutor(1) as thread, progress_bar("Loading and compiling") as advance:
         compiling = thread.submit(lambda: (compiler.compile_all(), compile_graphs(compiler) if graphs else {}))

@@ -16,6 +16,7 @@ from ....kernels.backend import Kernels
 from ....kernels.batch import Batch
 from ....model import sampling
 from ....model.decoder import Decoder, Drafted
+from ....model.exchange import strategy_of
 from ....model.recurrence import States
 from ....model.step import Pool, context_group
 from ....model.vision.tower import Block, Tower, Workspace
@@ -42,10 +43,11 @@ class Forward(NamedTuple):
 class Programs:
     shows_drafts = False  # whether a step's result has the logits of its head's drafts
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, limits: plan.Limits, *, count_load: bool = False) -> None:
+    def __init__(self, decoder: Decoder, kernels: Kernels, limits: plan.Limits) -> None:
         self._graph, state = nnx.split(decoder)
         self.weight_shapes, self._structure = jax.tree.flatten(state)
-        self.kernels, self.limits, self.cache, self._count_load = kernels, limits, decoder.cache, count_load
+        self.kernels, self.limits, self.cache = kernels, limits, decoder.cache
+        self.config, self.layout = decoder.config, decoder.layout
         self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.stage_devices
         self._group = context_group(decoder.config, decoder.layout)
         tower, images = decoder.tower, limits.images
@@ -56,7 +58,7 @@ class Programs:
         # All that decides what they compile to: the first for every program, and the second for the model's.
         self.key = inspect.getmembers(type(self), inspect.isfunction), kernels, limits
         model = decoder.config, decoder.layout, decoder.dtype, decoder.kv_dtype, decoder.order, self._vision
-        self.model_key = model, self.weight_shapes, str(self._structure), count_load, self.shows_drafts
+        self.model_key = model, self.weight_shapes, str(self._structure), strategy_of(self.layout), self.shows_drafts
 
     @program(of_model=True)
     def empty_state(self) -> tuple[Pool, jax.Array, Tables, jax.Array, Workspace | None, jax.Array | None]:
@@ -123,8 +125,7 @@ class Programs:
         fed = None if states is None else drafting.Fed(tokens, states, *spans, tags_match, sources)
 
         tags_match = self._of_all_devices(tags_match).reshape(self.limits.ranks, -1, len(step.slots)).all(axis=1)
-        loads = self._of_all_devices(load) if self._count_load else None
-        return pool, token_ids, tables, Forward(hidden, hidden[sources], jnp.column_stack(rows), tags_match, loads, fed)
+        return pool, token_ids, tables, Forward(hidden, hidden[sources], jnp.column_stack(rows), tags_match, load, fed)
 
     @program(reads="weights", sized=True, of_model=True)
     def logits(self, size: int, weights: Leaves, hidden: jax.Array, rows: jax.Array) -> jax.Array:

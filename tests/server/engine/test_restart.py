@@ -134,11 +134,11 @@ def test_the_files_used_longest_ago_make_room(folder, monkeypatch):
 
 
 def test_each_thing_that_an_engine_is_made_from_changes_its_key(tmp_path):
-    def key(config=None, kernels=None, count_load=False, limits=None, **options):
+    def key(config=None, kernels=None, limits=None, **options):
         config, kernels = tiny.CONFIGS["granitemoe"] | (config or {}), kernels or cpu.kernels()
         _, decoder = shapes.describe(tmp_path, config, kernels, **options)
         limits = dataclasses.replace(shapes.limits_of(decoder, kv_tokens=64), **limits or {})
-        programs = Programs(decoder, kernels, limits, count_load=count_load)
+        programs = Programs(decoder, kernels, limits)
         return repr(program_cache.spell((programs.key, programs.model_key)))
 
     mixed = dataclasses.replace(cpu.kernels(), paged_attention=reference.kernels().paged_attention)
@@ -146,7 +146,6 @@ def test_each_thing_that_an_engine_is_made_from_changes_its_key(tmp_path):
         {"config": {"rope_theta": 123.0}},
         {"config": {"rms_norm_eps": 0.5}},
         {"kernels": mixed},
-        {"count_load": True},
         {"limits": {"pages": 2}},
         {"weights": "int4"},
         {"kv_dtype": "fp8"},
