@@ -1,6 +1,6 @@
 """Lists what a layer launches, from the forward pass compiled for 8 absent H200s, with INT4 experts and FP8 pages.
 
-python -m ascua.bench.layer MODEL [--mesh tp=8,ep=1] [--tokens N] [--all]
+python -m ascua.bench.layer MODEL [--mesh tp=8,ep=1] [--dispatch NAME] [--tokens N] [--all]
 """
 
 import argparse
@@ -17,7 +17,8 @@ from .support.tables import print_table
 
 
 def on_eight_h200s(model: str, mesh: str, **changes: Any) -> tuple[Candidate, AbsentReplica]:
-    options = replace(Options(mesh=mesh, weights="int4", kv_dtype="fp8", speculate="ngram"), **changes)
+    options = Options(mesh=mesh, weights="int4", kv_dtype="fp8", speculate="ngram", dispatch="all-gather")
+    options = replace(options, **changes)
     machine, kernels = suppose_machine("h200", 8, 8, options), hopper.kernels()
     chosen = Planner(describe(model, options, machine, kernels)[0], options, machine, kernels).choose()
     return chosen, AbsentReplica(chosen, kernels, machine, "h200")
@@ -27,11 +28,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--mesh", default="tp=8,ep=1")
+    parser.add_argument("--dispatch", default="all-gather")
     parser.add_argument("--tokens", type=int, default=1, help="in the step, on each dp rank")
     parser.add_argument("--all", action="store_true", help="also list what is launched once in a step")
     arguments = parser.parse_args()
 
-    (chosen, replica), tokens = on_eight_h200s(arguments.model, arguments.mesh), arguments.tokens
+    chosen, replica = on_eight_h200s(arguments.model, arguments.mesh, dispatch=arguments.dispatch)
+    tokens = arguments.tokens
     step = replica.decode(tokens, only=["forward"]) if tokens <= replica.limits.slots else replica.prefill(tokens)
     rows = [
         (each["name"], each["kind"], each["count"], each["shape"][:60], each["source"])

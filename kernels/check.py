@@ -25,7 +25,7 @@ from .paged_attention import Heads
 from .prefill_attention import ExpandedHeads
 from .prefill_attention import reference as prefill_reference
 from .read_streams import Mixer
-from .routing import Router
+from .routing import Router, Tally
 from .token_selection import IndexHeads
 from .weights import Storage
 
@@ -124,9 +124,11 @@ def _sorting_error(needs: Needs, kernels: Kernels) -> float:
     weights = samples.random_weights(rng, (1, own, 64, 64), "plain")
 
     def multiply(each: Kernels, rows: jax.Array, weights: Any, chosen: jax.Array) -> jax.Array:
-        groups, places = each.sort_by_expert(chosen, jnp.int32(router.experts - own), own)
+        tally = Tally(jax.new_ref(jnp.zeros(2 * own, jnp.int32)), jnp.int32(1))
+        groups, places = each.sort_by_expert(chosen, jnp.int32(router.experts - own), own, tally)
         out = each.grouped_matmul(rows, each.arrange(weights), jnp.int32(0), groups, jnp.float32)
-        return jnp.where(places[..., None] >= 0, out[places], 1)
+        is_counted = jnp.all(tally.sizes[...] == jnp.pad(groups.sizes, (own, 0)))
+        return jnp.where((places[..., None] >= 0) & is_counted, out[places], 1)
 
     for tokens in (8, 200):
         rows = samples.rows_exact_in_fp8(rng, tokens, 64).astype(needs.activations)

@@ -90,12 +90,12 @@ class Exchange(ABC):
             return lax.all_gather(own, "tp", tiled=True)[: self._tokens]
 
     def no_load(self, layers: int) -> jax.Array:
-        """[layers, this device's slots]."""
-        return jnp.zeros((layers, self.slots.share), jnp.int32)
+        """[layers * this device's slots], as a Tally takes it."""
+        return jnp.zeros(layers * self.slots.share, jnp.int32)
 
     def whole_load(self, own: jax.Array) -> jax.Array:
         """From each device's counts, the replica's: [layers, slots]."""
-        split, owners = self.split, owners_of(self.split, self.slots)
+        split, owners, own = self.split, owners_of(self.split, self.slots), own.reshape(-1, self.slots.share)
         with jax.named_scope("expert_load"):
             if self.slots.split.ways > 1:
                 everyones = lax.all_gather(own, split.spans)

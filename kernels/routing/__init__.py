@@ -1,7 +1,7 @@
 """From a router's logits to rows sorted by expert. Ranks exchange their choices between the two operations."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
@@ -28,8 +28,17 @@ class ChooseExperts(Protocol):
         ...
 
 
+class Tally(NamedTuple):
+    """Where a sort also leaves its groups' sizes, so that to count them takes no launch."""
+
+    sizes: Any  # a jax.Ref of [layers * experts]
+    layer: jax.Array
+
+
 class SortByExpert(Protocol):
-    def __call__(self, chosen: jax.Array, first: jax.Array, experts: int) -> tuple[Groups, jax.Array]:
+    def __call__(
+        self, chosen: jax.Array, first: jax.Array, experts: int, tally: Tally | None = None
+    ) -> tuple[Groups, jax.Array]:
         """Gives a row to each of the choices [T, per token] that is one of the `experts` from `first` on.
 
         Also gives each choice's row, or -1. The order within a group is unspecified.

@@ -13,19 +13,20 @@ from .. import mosaic
 from ..grouped_matmul import Groups
 from ..grouped_matmul.hopper_visits import ROW_ALIGNMENT, Visits, most_visits, tile_rows
 from ..mosaic import Interpret, Ref
+from . import Tally
 from .hopper_indexed import LINE, THREADS, count_at, load_at, store_at
 
 CHUNK = 8 * THREADS  # choices in flight
 
 
 def sort_by_expert(
-    chosen: jax.Array, first: jax.Array, experts: int, *, interpret: Interpret = None
+    chosen: jax.Array, first: jax.Array, experts: int, tally: Tally | None = None, *, interpret: Interpret = None
 ) -> tuple[Groups, jax.Array]:
     m, padded = chosen.size, experts + -experts % THREADS
     rows = tile_rows(m, experts)
 
-    def run(chosen: Ref, first: Ref, *refs: Any) -> None:
-        _Sorter(chosen_shape, experts, rows, interpret, chosen, first[0], *refs).run()
+    def run(chosen: Ref, first: Ref, tally: Tally | None, *refs: Any) -> None:
+        _Sorter(chosen_shape, experts, rows, interpret, chosen, first[0], tally, *refs).run()
 
     def integers(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.int32)
@@ -40,7 +41,7 @@ def sort_by_expert(
         out_type=(integers(padded), integers(m), integers(m), visits),
         scratch_types=[plgpu.SMEM((padded,), jnp.int32), plgpu.SMEM((2 * padded,), jnp.int32)],
         interpret=interpret,
-    )(chosen.ravel(), jnp.reshape(first, 1))
+    )(chosen.ravel(), jnp.reshape(first, 1), tally and tally._replace(layer=jnp.reshape(tally.layer, 1)))
     return Groups(sizes[:experts], sources, visits), places.reshape(chosen.shape)
 
 
@@ -52,6 +53,7 @@ class _Sorter:
     interpret: Interpret
     chosen: Ref
     first: jax.Array
+    tally: Tally | None
     sizes: Ref
     sources: Ref
     places: Ref
@@ -67,6 +69,10 @@ class _Sorter:
         sizes = _load(self.counters)
         ends = self.running_sums(sizes)
         _store(self.sizes, sizes)
+        if self.tally:
+            numbers = _numbers(len(sizes))
+            places = jnp.where(numbers < self.experts, self.tally.layer[0] * self.experts + numbers, -1)
+            store_at(self.tally.sizes, places, sizes, self.interpret)
         _store(self.counters, ends - sizes)
         pl.loop(0, chunks)(self.place_chunk)
         self.list_visits(ends - sizes, ends)

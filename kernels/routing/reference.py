@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ..grouped_matmul import Groups
-from . import Router
+from . import Router, Tally
 
 
 def choose_experts(
@@ -23,11 +23,15 @@ def choose_experts(
     return shares / (shares.sum(-1, keepdims=True) + 1e-20) * router.sigmoid_scale, chosen
 
 
-def sort_by_expert(chosen: jax.Array, first: jax.Array, experts: int) -> tuple[Groups, jax.Array]:
+def sort_by_expert(
+    chosen: jax.Array, first: jax.Array, experts: int, tally: Tally | None = None
+) -> tuple[Groups, jax.Array]:
     # Padding and other devices' choices go to an expert past the last, so they sort to the end and join no group.
     is_own = (chosen >= first) & (chosen < first + experts)
     groups = jnp.where(is_own, chosen - first, experts).ravel()
     order = jnp.argsort(groups)
     sizes = jnp.sum(groups[:, None] == jnp.arange(experts), axis=0, dtype=jnp.int32)
+    if tally:
+        tally.sizes[jax.ds(tally.layer * experts, experts)] = sizes
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     return Groups(sizes, order // chosen.shape[1]), jnp.where(is_own, places.reshape(chosen.shape), -1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from ...kernels.routing import Tally
 from ..config import Config, GroupedQuery, LayerKind
 from ..step import ForwardBatch, Memory, Position
 from .attention import GroupedQueryAttention
@@ -20,7 +21,7 @@ from .residual import Stream, connect
 class Carry(NamedTuple):
     stream: Stream
     memory: Memory
-    load: jax.Array | None  # [layers, this device's slots]: the rows that its experts had
+    load: jax.Array | None  # [layers * this device's slots]: the rows that its experts had
 
 
 class Layers(nnx.Module):
@@ -45,9 +46,9 @@ class Layers(nnx.Module):
         x, write = self.to_mlp.read(write(attended.astype(jnp.float32) * self.residual_scale), at, step)
         normed = self.mlp_norm(x, at.stack, self.dtype)
         if isinstance(self.mlp, Experts):
-            mixed, rows = self.mlp(normed, at.stack, step)
-            with jax.named_scope("expert_load"):
-                load = None if load is None else jax.lax.dynamic_update_index_in_dim(load, rows, at.model, 0)
+            tally = None if load is None else Tally(jax.new_ref(load), at.model)
+            mixed = self.mlp(normed, at.stack, step, tally)
+            load = tally and jax.freeze(tally.sizes)
         else:
             with jax.named_scope("mlp"):
                 mixed = self.mlp(normed, at.stack, step)

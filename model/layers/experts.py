@@ -10,7 +10,7 @@ from flax import nnx
 from ...kernels.backend import Kernels
 from ...kernels.grouped_matmul import Groups
 from ...kernels.grouped_matmul.activation import Activation
-from ...kernels.routing import Router
+from ...kernels.routing import Router, Tally
 from ...sharding.layout import Shard
 from ...sharding.traffic import gathering, joining, reducing
 from ..config import Config, Routing
@@ -60,8 +60,8 @@ class Experts(nnx.Module):
         self.is_beside = bool(self.shared) and strategy.gathers_all and width.split.spans == self.routed.split.spans
         self.latent = LatentSpace(stack, config, routing) if routing.latent else None
 
-    def __call__(self, x: jax.Array, layer: jax.Array, step: ForwardBatch) -> tuple[jax.Array, jax.Array]:
-        """Also gives how many rows each of this device's slots had."""
+    def __call__(self, x: jax.Array, layer: jax.Array, step: ForwardBatch, tally: Tally | None) -> jax.Array:
+        """`tally` is told how many rows each of this device's slots had."""
         exchange, kernels = step.exchange, step.kernels
         assert exchange
         own, where = exchange.take(x), (layer, exchange.count, kernels)
@@ -69,12 +69,12 @@ class Experts(nnx.Module):
             biases = self.bias and self.bias.values.get_value()
             logits = self.router(own, *where, jnp.float32)
             shares, chosen = kernels.choose_experts(logits, biases, layer, exchange.count, router_of(self.routing))
-            chosen = _slots_of(chosen, np.array(self.held), layer, exchange.turns) if self.held else chosen
+            chosen = slots_of(chosen, np.array(self.held), layer, exchange.turns) if self.held else chosen
         with jax.named_scope("dispatch"):
             inputs = [self.latent.down(own, *where), *[own] * self.is_beside] if self.latent else [own]
             arrived = exchange.send(inputs, shares, chosen)
         with jax.named_scope("routing"):
-            groups, places = kernels.sort_by_expert(arrived.chosen, exchange.first_slot, self.own.share)
+            groups, places = kernels.sort_by_expert(arrived.chosen, exchange.first_slot, self.own.share, tally)
         with jax.named_scope("experts"):
             mixed = add_rows(self.routed.part(arrived.rows[0], layer, step, groups), places, arrived.shares)
         with jax.named_scope("shared_expert"):
@@ -84,7 +84,7 @@ class Experts(nnx.Module):
             parts = [mixed, *beside] if self.latent else [sum(beside, mixed)]
             mixed, *beside = (arrived.back(part.astype(x.dtype) if exchange.split.spans else part) for part in parts)
             mixed = sum(beside, self.latent.restore(mixed.astype(x.dtype), *where)) if self.latent else mixed
-            return sum(apart, exchange.join(mixed)), groups.sizes
+            return sum(apart, exchange.join(mixed))
 
     def traffic(self, tokens: float, value_bytes: int) -> Traffic:
         """Of one layer, if each rank has so many rows: the strategy's, and then what every strategy leaves to do."""
@@ -115,7 +115,7 @@ def router_of(routing: Routing) -> Router:
     return Router(routing.experts, routing.per_token, routing.sigmoid_scale, routing.skew)
 
 
-def _slots_of(chosen: jax.Array, held: np.ndarray, layer: jax.Array, turns: jax.Array) -> jax.Array:
+def slots_of(chosen: jax.Array, held: np.ndarray, layer: jax.Array, turns: jax.Array) -> jax.Array:
     """The slots of the chosen experts. `held` is [layers, slots], and rows take `turns` among an expert's copies."""
     copies = np.apply_along_axis(np.bincount, 1, held)
     tables = np.argsort(held, axis=1), copies.cumsum(axis=1) - copies, copies

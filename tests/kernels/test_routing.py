@@ -7,7 +7,7 @@ import pytest
 
 from ascua.kernels import samples
 from ascua.kernels.grouped_matmul.hopper_visits import list_visits, tile_rows
-from ascua.kernels.routing import Router
+from ascua.kernels.routing import Router, Tally
 from support.backends import backend
 
 ROUTERS = {
@@ -44,10 +44,12 @@ def test_each_own_choice_gets_a_row_in_its_group(name, case, tokens, first, own)
     chosen = np.array(samples.random_experts(np.random.default_rng(0), tokens, ROUTERS[case]))
     chosen[:, 0] = np.where((chosen == first + 1).any(axis=1), chosen[:, 0], first + 1)  # every token takes this one
     chosen[tokens // 2] = -1
-    groups, places = jax.jit(backend(name).sort_by_expert, static_argnums=2)(chosen, first, own)
+    tally = Tally(jax.new_ref(jnp.full(3 * own, -1)), jnp.int32(1))
+    groups, places = jax.jit(backend(name).sort_by_expert, static_argnums=2)(chosen, first, own, tally)
 
     is_own, places = (chosen >= first) & (chosen < first + own), np.asarray(places)
     assert np.array_equal(groups.sizes, np.bincount(chosen[is_own] - first, minlength=own))
+    assert np.array_equal(tally.sizes[...], np.pad(groups.sizes, own, constant_values=-1))
     assert np.array_equal(np.sort(places[is_own]), np.arange(is_own.sum())) and np.all(places[~is_own] == -1)
     assert np.array_equal(np.repeat(np.arange(own), groups.sizes)[places[is_own]], chosen[is_own] - first)
     assert np.array_equal(np.asarray(groups.sources)[places[is_own]], np.nonzero(is_own)[0])
