@@ -37,11 +37,12 @@ def main() -> None:
     tokens = arguments.tokens
     step = replica.decode(tokens, only=["forward"]) if tokens <= replica.limits.slots else replica.prefill(tokens)
     rows = [
-        (each["name"], each["kind"], each["count"], each["shape"][:60], each["source"])
+        (each["name"], each["scope"], each["kind"], each["count"], each["shape"][:60], each["source"])
         for each in step["launches"]
         if arguments.all or each["count"] > 1
     ]
-    print_table(f"{chosen.mesh}, {step['tokens']} tokens", ["Launch", "Kind", "Count", "Result", "From"], rows)
+    headings = ["Launch", "Part", "Kind", "Count", "Result", "From"]
+    print_table(f"{chosen.mesh}, {step['tokens']} tokens", headings, rows)
     once = sum(each["count"] == 1 for each in step["launches"])
     print(f"\n{step['launches_per_layer']:.1f} launches a layer, with a share of the {once} that run once.")
     print(f"{step['submissions']['forward']} submissions, and {step['temp_bytes_per_gpu'] >> 20} MiB of temporaries.")

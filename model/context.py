@@ -28,11 +28,13 @@ class ContextGroup:
         """Outside the loop over layers, in which XLA would otherwise ask for the device's number at every turn."""
         return Deal(self.ways, lax.optimization_barrier(lax.axis_index("tp") % self.ways)) if self.ways > 1 else Deal()
 
+    @jax.named_scope("gather_context")
     def gather(self, parts: jax.Array, axis: int) -> jax.Array:
         if self.ways == 1:
             return parts
         return lax.all_gather(parts, "tp", axis=axis, axis_index_groups=self._groups, tiled=True)
 
+    @jax.named_scope("merge_context")
     def merge(self, part: Attended, merge_parts: MergeParts) -> jax.Array:
         """[T, the group's heads, dim] over this device's pages become [T, its heads, dim] over them all."""
         if self.ways == 1:
@@ -55,6 +57,7 @@ class ContextGroup:
         lengths = jnp.where(jnp.diff(starts) > 0, lengths, 0)
         return replace(batch, query_starts=starts, context_lengths=lengths, tokens=size), first
 
+    @jax.named_scope("sum_context")
     def add(self, parts: jax.Array) -> jax.Array:
         """Of unsigned integers."""
         return parts if self.ways == 1 else lax.psum(parts, "tp", axis_index_groups=self._groups)

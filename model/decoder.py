@@ -236,6 +236,7 @@ class Decoder(nnx.Module):
         heads = index_heads(config)
         return Memory(pool, heads and Choice(jnp.zeros((tokens, heads.width), jnp.int32), counts))
 
+    @jax.named_scope("embedding")
     def _embed(self, tokens: jax.Array) -> jax.Array:
         vocab = self.embedding.source.parts[0][1][0]
         own = vocab.split.gather(tokens) - vocab.start()
@@ -265,6 +266,7 @@ class Decoder(nnx.Module):
         return carry
 
 
+@jax.named_scope("head")
 def _project(head: Linear, hidden: jax.Array, count: jax.Array, kernels: Kernels) -> jax.Array:
     split = head.source.split
     rows = split.gather(hidden)

@@ -82,25 +82,23 @@ class Exchange(ABC):
         padded = jnp.pad(rows, ((0, self.size * self.split.mesh.tp - len(rows)), (0, 0)))
         return lax.dynamic_slice_in_dim(padded, self._first, self.size)
 
+    @jax.named_scope("join_rows")
     def join(self, own: jax.Array) -> jax.Array:
         """The rank's."""
-        if not self.is_stretched:
-            return own
-        with jax.named_scope("join_rows"):
-            return lax.all_gather(own, "tp", tiled=True)[: self._tokens]
+        return lax.all_gather(own, "tp", tiled=True)[: self._tokens] if self.is_stretched else own
 
     def no_load(self, layers: int) -> jax.Array:
         """[layers * this device's slots], as a Tally takes it."""
         return jnp.zeros(layers * self.slots.share, jnp.int32)
 
+    @jax.named_scope("expert_load")
     def whole_load(self, own: jax.Array) -> jax.Array:
         """From each device's counts, the replica's: [layers, slots]."""
         split, owners, own = self.split, owners_of(self.split, self.slots), own.reshape(-1, self.slots.share)
-        with jax.named_scope("expert_load"):
-            if self.slots.split.ways > 1:
-                everyones = lax.all_gather(own, split.spans)
-                own = jnp.concatenate([everyones[owners.index(part)] for part in range(max(owners) + 1)], axis=1)
-            return lax.psum(own, "dp") if split.ranks < split.mesh.dp else own
+        if self.slots.split.ways > 1:
+            everyones = lax.all_gather(own, split.spans)
+            own = jnp.concatenate([everyones[owners.index(part)] for part in range(max(owners) + 1)], axis=1)
+        return lax.psum(own, "dp") if split.ranks < split.mesh.dp else own
 
 
 def strategy_of(layout: Layout) -> type[Exchange]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 from jax import lax
 
 from .mesh import Mesh
@@ -33,6 +34,7 @@ class Shard:
     def start(self, device: int | None = None) -> Any:
         return self.split.index(device) // self.copies * self.share
 
+    @jax.named_scope("sum_copies")
     def reduce_copies(self, parts: Any) -> Any:
         """The sum over the devices that have the same share as this one."""
         if self.copies == 1:

@@ -50,6 +50,7 @@ class Split:
             index = index * getattr(self.mesh, axis) + self.mesh.coordinate(axis, number)
         return index
 
+    @jax.named_scope("gather_rows")
     def gather(self, rows: jax.Array) -> jax.Array:
         """[T, ...] becomes [ranks * T, ...]."""
         if self.ranks == 1:
@@ -59,6 +60,7 @@ class Split:
         size = len(rows) // self.mesh.tp
         return lax.all_gather(lax.dynamic_slice_in_dim(rows, lax.axis_index("tp") * size, size), EVERY_AXIS, tiled=True)
 
+    @jax.named_scope("sum_parts")
     def reduce(self, parts: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Each device's [ranks * T, ...] become the sum's [T, ...] of this rank. They travel as `dtype`."""
         if not self.spans:
@@ -69,6 +71,7 @@ class Split:
         parts = lax.psum_scatter(parts, "dp", tiled=True) if "dp" in self.spans else parts
         return lax.psum(parts, "tp") if "tp" in self.spans else parts
 
+    @jax.named_scope("join_columns")
     def join_columns(self, parts: jax.Array) -> jax.Array:
         """Each device's [ranks * T, N] become [T, ways * N] of this rank."""
         parts = parts[:, None, None]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from .collectives import KINDS, Instruction, Module
 
 NO_WORK = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|.*-done")
+UNNAMED = re.compile(r"\w+\(.*\)|shard_map|while|body|cond|closed_call|branch_\w+")  # scopes that JAX adds
 THUNK = re.compile(r"^(?P<indent> *)\d+: (?P<kind>k\w+)", re.MULTILINE)
 
 
@@ -21,6 +22,7 @@ class Launch:
     count: int  # in one step
     source: str  # the file and line that its last operation came from, if XLA still knows
     starts_early: bool | None = None  # by dependent launch; only a Pallas kernel's text tells
+    scope: str = ""  # the part of the model, as a profile names it
 
 
 def launches_of(text: str) -> list[Launch]:
@@ -37,9 +39,9 @@ def launches_of(text: str) -> list[Launch]:
             kind, name = "xla", f"{each.name} {scopes[-1]}".strip()
         shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", each.shape)
         source = sources.get(_attribute(each, "stack_frame_id"), "")
-        return Launch(
-            kind, name, shape, count, source, "mosaic_gpu.uses_pdl" in each.rest if kind == "pallas" else None
-        )
+        starts_early = "mosaic_gpu.uses_pdl" in each.rest if kind == "pallas" else None
+        named = [scope for scope in scopes[: -2 if kind == "pallas" else -1] if not UNNAMED.fullmatch(scope)]
+        return Launch(kind, name, shape, count, source, starts_early, "/".join(named))
 
     scheduled = _scheduled(module, module.entry)
     return [describe(each, count) for each, count in scheduled if each.operation != "while"]

@@ -249,16 +249,19 @@ class Programs:
         tables, tags_match = tables.check(step.slots, self.limits.pages_for(batch.context_lengths))
         return tables.stamp(step.stamps), tags_match
 
+    @jax.named_scope("spread_upload")
     def _from_first_device(self, upload: jax.Array) -> jax.Array:
         """The others were given zeros, as masks and pixels are too large for the hosts' channel."""
         return lax.psum(upload, EVERY_AXIS) if self._devices > 1 else upload
 
+    @jax.named_scope("gather_tags")
     def _of_all_devices(self, result: jax.Array) -> jax.Array:
         return lax.all_gather(result, EVERY_AXIS) if self._devices > 1 else result[None]
 
     def _own(self, upload: jax.Array) -> jax.Array:
         return upload[lax.axis_index("dp") if self.limits.ranks > 1 else 0]
 
+    @jax.named_scope("gather_results")
     def _of_all_ranks(self, result: jax.Array) -> jax.Array:
         """The leader reads results from its own first device."""
         return lax.all_gather(result, "dp") if self.limits.ranks > 1 else result[None]

@@ -21,6 +21,7 @@ from .moving import as_bits
 HEADS_AXIS = 3  # of [layers, pages, keys and values, heads, ...]
 
 
+@jax.named_scope("gather_pages")
 def gather[B: (Pool, States)](
     block: B, tags_match: jax.Array, is_own: jax.Array, cache: CacheSpec, mesh: Mesh
 ) -> tuple[B, jax.Array]:
@@ -40,6 +41,7 @@ def gather[B: (Pool, States)](
     return _each_array(join, block, cache), lax.psum((is_own & ~tags_match).astype(jnp.int32), EVERY_AXIS) == 0
 
 
+@jax.named_scope("spread_pages")
 def spread[B: (Pool, States)](block: B, cache: CacheSpec, mesh: Mesh) -> B:
     """Each device's share of the block that the first one has. The others have zeros."""
 
