@@ -35,12 +35,10 @@ def place(sources: Sequence[str], devices: int, redundant: int, out: Path, api_k
     load = read_load(sources, api_key)
     layers = place_layers(load, devices, redundant)
     out.write_text(format_placement(layers))
-    before = (
-        f", against {imbalance(load, in_order(load, devices)):.3f} in order" if load.shape[1] % devices == 0 else ""
-    )
-    print(
-        f"On these {load.sum():,.0f} rows, the busiest device has {imbalance(load, layers):.3f} times the mean{before}."
-    )
+    found = f"the busiest device has {imbalance(load, layers):.3f} times the mean"
+    if load.shape[1] % devices == 0:
+        found += f", against {imbalance(load, in_order(load, devices)):.3f} in order"
+    print(f"On these {load.sum():,.0f} rows, {found}.")
     print(f"Serve with: --expert-placement {out}, on a mesh with ep={devices}")
 
 

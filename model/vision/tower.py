@@ -108,6 +108,7 @@ class Tower(nnx.Module):
     def _index(self) -> jax.Array | int:
         return lax.axis_index(EVERY_AXIS) if self.devices > 1 else 0
 
+    @jax.named_scope("gather_patches")
     def _gather(self, rows: jax.Array) -> jax.Array:
         return lax.all_gather(rows, EVERY_AXIS, tiled=True) if self.devices > 1 else rows
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from . import wire
@@ -15,6 +16,7 @@ class Questions:
         # Each runs in the loop's thread, while steps may be on the device, so one that takes long gives a Future.
         # It refuses with a ValueError or an OSError.
         self._answerers: dict[str, Callable[..., Any]] = {
+            "expert_load": partial(_expert_load, core),
             "reset_cache": core.scheduler.reset_cache,
             "start_profile": profiler.start,
             "stop_profile": profiler.stop,
@@ -29,6 +31,12 @@ class Questions:
             given.add_done_callback(lambda done: self._send(_answer_of(question.id, done)))
         else:
             self._send(wire.Answer(question.id, given))
+
+
+def _expert_load(core: EngineCore, reset: bool) -> dict[str, Any]:
+    if not core.expert_load:
+        raise ValueError("the model has no experts")
+    return core.expert_load.report(reset=reset)
 
 
 def _answer_of(id: int, done: Future[Any]) -> wire.Answer:
