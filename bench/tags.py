@@ -39,7 +39,7 @@ def main() -> None:
     checkpoint, whole = open_model(folder, config, options)
     chosen, kernels = choose_mesh(whole, options, machine)
     unchecked = Unchecked(chosen.decoder, kernels, chosen.footprint.limits)
-    runner = load_runner(checkpoint, chosen, kernels)
+    (runner,) = load_runner(checkpoint, chosen, kernels).runners
     arms = [runner.compiled, Compiler(unchecked, runner.devices).compile_all()]
 
     scheduler, rng, seconds, host = Scheduler(runner.limits, 3600), np.random.default_rng(0), [], []

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .mesh import Mesh
 from .split import EVERY_AXIS
 
 GPU_OPTIONS: dict[str, Any] = {
@@ -56,11 +57,11 @@ class Devices:
 
     def upload(self, arrays: Iterable[Any]) -> jax.Array:
         """Sends each of this host's devices an array of its own."""
-        return self._join(jax.device_put(list(arrays), list(self.local.values())))
+        return self.join(jax.device_put(list(arrays), list(self.local.values())))
 
     def adopt(self, array: jax.Array) -> jax.Array:
-        """An array of this host's devices alone, as its part of the whole. Nothing is copied."""
-        return self._join([shard.data for shard in array.addressable_shards])
+        """What this host's devices have of another array, as their part of the whole. Nothing is copied."""
+        return self.join([shard.data for shard in array.addressable_shards if shard.device in self.local.values()])
 
     def jit(
         self,
@@ -81,6 +82,13 @@ class Devices:
         arguments = {"in_shardings": shardings, "out_shardings": self.each, "donate_argnums": tuple(range(donated))}
         return jax.jit(function, compiler_options=options, **arguments)
 
-    def _join(self, arrays: Sequence[jax.Array]) -> jax.Array:
+    def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        """One for each of this host's devices."""
         shape = len(self.all) * len(arrays[0]), *arrays[0].shape[1:]
         return jax.make_array_from_single_device_arrays(shape, self.each, arrays)
+
+
+def devices_of_stages(devices: Sequence[Any], mesh: Mesh) -> list[Devices]:
+    """The last stage has the first of them, so that the leader can read what it draws."""
+    size = len(devices) // mesh.pp
+    return [Devices(devices[first : first + size], mesh.dp) for first in reversed(range(0, len(devices), size))]

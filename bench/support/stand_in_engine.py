@@ -116,7 +116,7 @@ def _narrow_runner(hosts: Hosts) -> Runner:
     footprint = replace(
         chosen.footprint, limits=replace(chosen.footprint.limits, smallest_bucket=SLOTS, more_buckets=())
     )
-    return load_runner(checkpoint, replace(chosen, footprint=footprint), kernels)
+    return load_runner(checkpoint, replace(chosen, footprint=footprint), kernels).runners[0]
 
 
 def _python_seconds() -> float:

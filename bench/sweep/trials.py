@@ -21,6 +21,7 @@ from ...server.engine.plan import Limits, StepPlan, StepResult
 from ...server.engine.planner.machine import Machine
 from ...server.engine.process.core import EngineCore
 from ...server.engine.process.graphs import wants_graphs
+from ...server.engine.process.lockstep import Lockstep
 from ...server.engine.process.opening import open_model
 from ...server.engine.process.startup import choose_mesh, load_runner
 from ...server.engine.process.warm_up import warm_up
@@ -73,10 +74,11 @@ class MeshRun:
         )
         self._runner = load_runner(checkpoint, self.chosen, kernels, graphs=graphs)
         self.expert_load = ExpertLoad.of(chosen.decoder.config, chosen.decoder.layout)
+        self._device = Lockstep(self._runner, hosts)
         warm_up(self._runner, hosts)
 
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
-        wait = self._runner.start(plan)
+        wait = self._device.start(plan)
 
         def keep_load() -> StepResult:
             result = wait()

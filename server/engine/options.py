@@ -95,7 +95,7 @@ class Options:
         bool, False, "share no pages between requests", "--no-enable-prefix-caching", "--disable-radix-cache"
     )
     # It may be given as a mapping, and is kept as text.
-    mesh: Any = _option(str, None, "how to use the devices, as dp=2,tp=4,ep=8,cp=4 (the best by `ascua plan`)")
+    mesh: Any = _option(str, None, "how to use the devices, as dp=2,tp=4,ep=8,cp=4,pp=2 (the best by `ascua plan`)")
     # It may be given as a mapping, and is kept as the whole table of rules.
     sharding: Any = _option(str, None, "a TOML file that changes the table from logical axes to the mesh's")
     # It may be given as a path, and is kept as text.

@@ -96,6 +96,7 @@ class Sequence:
 
     offered: int = 0  # drafts, after the last step that was read
     first_draft: int = 0
+    drafts: list[int] = field(default_factory=list)  # all of them, only in a pipeline
     acceptance: dict[int, tuple[float, float]] = field(default_factory=dict)  # see scheduler/drafts.py
 
     def __post_init__(self) -> None:

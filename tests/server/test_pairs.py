@@ -19,6 +19,10 @@ FEATURES = "mesh", "hosts", "pools", "cache", "drafts", "grammars", "queue", "he
 PAIRS = list(itertools.combinations(FEATURES, 2))
 IN_CI = random.Random(1171).sample(PAIRS, 2)
 PAIRS += [(feature, "images") for feature in FEATURES]
+PAIRS += [(feature, "stages") for feature in (*FEATURES, "images")]
+PAIRS += [("hosts", "images", "stages"), ("hosts", "pools", "state", "stages"), ("hosts", "state", "tiers", "stages")]
+IN_CI += [("pools", "tiers", "drafts", "grammars", "stages")]  # much at once, as each start takes long
+PAIRS += IN_CI[-1:]
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
 FORMAT = {"type": "json_schema", "json_schema": {"type": "string", "pattern": "^(a{18}[bc]){3}$"}}
 
@@ -32,16 +36,18 @@ def start(stack, logs, model, pair, role):
         "mtp" if "heads" in pair else "ngram" if "drafts" in pair else "off",
     ]
     tp = 1 + ("mesh" in pair or "cp" in pair)
-    flags += ["--cpu-devices", "2"] * (tp > 1)
+    hosts, pp = 1 + ("hosts" in pair), 1 + ("stages" in pair)
+    dp = max(hosts // pp, 1)
+    flags += [f"--cpu-devices={dp * tp * pp // hosts}"]
     if "tiers" in pair:  # in a pool of five pages on each rank
-        kv_tokens = 320 * (1 + ("hosts" in pair))
+        kv_tokens = 320 * dp
         flags += ["--host-cache-gb=0.1", f"--disk-cache={logs}/{role}-pages", f"--kv-tokens={kv_tokens}"]
     elif "cache" not in pair:
         flags += ["--no-prefix-cache"]
     flags += [
         "--mesh",
-        f"dp={1 + ('hosts' in pair)},tp={tp},cp={1 + ('cp' in pair)},ep=1",
-        f"--max-step-tokens={8 if 'hosts' in pair else 4}",
+        f"dp={dp},tp={tp},cp={1 + ('cp' in pair)},ep=1,pp={pp}",
+        f"--max-step-tokens={4 * dp}",
     ]
     return stack.enter_context(cluster(logs / role, model, *flags, variables=by_flags() if "hosts" in pair else [{}]))[
         0

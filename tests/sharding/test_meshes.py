@@ -7,7 +7,7 @@ import pytest
 
 from ascua.checkpoints.convert import convert
 from support import releases
-from support.meshed import logprobs_of
+from support.meshed import assert_same, logprobs_of
 
 EIGHT_WAYS = {"num_attention_heads": 8, "n_routed_experts": 16, "moe_intermediate_size": 96}
 MODELS = {
@@ -25,11 +25,6 @@ INT4 = {"weights": "int4"}
 def write(folder, kind):
     name, changes = MODELS[kind]
     return releases.write_release(folder, name, **changes)
-
-
-def assert_same(got, want):
-    assert want.std() > 0.5
-    np.testing.assert_allclose(got, want, rtol=0, atol=0.002)
 
 
 def check(folder, kinds_and_meshes, hosts):

@@ -184,7 +184,8 @@ class FakeDevice:
             guessed.append(rng.randrange(VOCAB) if rng.random() < self.wrong else next_token(guessed))
         offered, guesses = rng.choice([0, 1, 4, 32, 32, 32]) * bool(self.limits.drafts), guessed[len(context) :]
         sampled[: len(kept), TOKEN], sampled[0, KEPT:] = kept, [len(kept), offered, *guesses]
-        row[LENGTH_COLUMN:][: 3 + len(guesses)] = len(context), offered, context[-1], *guesses
+        if self.limits.stages == 1:  # or it stands for an earlier stage too, which sees no token
+            row[LENGTH_COLUMN:][: 3 + len(guesses)] = len(context), offered, context[-1], *guesses
 
     def _write(self, rank, writes):
         writes = writes[(writes[:, 1] <= TAG_COLUMN) | (writes[:, 0] < self.limits.slots)]

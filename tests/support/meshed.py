@@ -26,6 +26,11 @@ SAMPLED = {
 }  # few tokens, so that drafts are often right
 
 
+def assert_same(got, want):
+    assert want.std() > 0.5
+    np.testing.assert_allclose(got, want, rtol=0, atol=0.002)
+
+
 def logprobs_of(cases, devices=1, hosts=1):
     """Each case is a folder, and its options."""
     cases, env = [(str(folder), options) for folder, options in cases], with_support() | SECRET

@@ -12,6 +12,7 @@ from ....sharding.cluster import read_secret
 from ..hosts import Hosts
 from ..kv_cache.connector import KVConnector
 from ..options import Options
+from ..runner.pipeline import Pipeline
 from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
 from .blocks import Holdings
@@ -25,7 +26,13 @@ from .transport import Peer, Transport
 
 class PoolLink:
     def __init__(
-        self, runner: Runner, decoder: Decoder, identity: dict[str, str], drafter: str, options: Options, hosts: Hosts
+        self,
+        runner: Runner | Pipeline,
+        decoder: Decoder,
+        identity: dict[str, str],
+        drafter: str,
+        options: Options,
+        hosts: Hosts,
     ) -> None:
         """Every host of the pool makes its own at the same point of start-up."""
         is_prefill, seconds = options.role == "prefill", options.transfer_timeout

@@ -4,6 +4,7 @@ import contextlib
 import math
 import queue
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -55,8 +56,9 @@ class EngineCore:
         self.ask_for_masks: Callable[[list[MaskQuery]], None] = Matchers(self.deliver_masks).ask
         self.expert_load: ExpertLoad | None = None  # to add steps' counts to
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._running: Callable[[], StepResult] | None = None
-        self._lacks_masks = False  # the running step does
+        self._running = deque[Callable[[], StepResult]]()
+        self.ahead = scheduler.limits.stages  # the plans that are sent beyond the one that is waited for
+        self._lacks_masks = False  # the last of them does
         self._is_stalled = False  # the last step could do nothing: its requests wait for pages or masks from elsewhere
         self._failures: list[Output] = []
 
@@ -89,7 +91,7 @@ class EngineCore:
         self.defer(lambda: self._set_masks(answers))
 
     def step(self, idle_seconds: float = POLL_SECONDS) -> list[Output]:
-        """Sends the next step, then waits for the one before it. With nothing to do, it waits for what is deferred."""
+        """Sends the next step, then waits for the oldest. With nothing to do, it waits for what is deferred."""
         scheduler = self.scheduler
         self._run_deferred(0 if self.is_busy and not self._is_stalled else idle_seconds)
         if self._lacks_masks:
@@ -98,21 +100,23 @@ class EngineCore:
         plan = scheduler.plan() if scheduler.may_run_ahead else None
         if plan and self._announce:
             self._announce(plan)
-        previous, self._running = self._running, self._device.start(plan) if plan else None
-        self._lacks_masks, self._is_stalled = bool(plan and plan.is_masked), not plan and not previous
-        if previous:
-            outputs += scheduler.commit(result := previous())
-            if self.expert_load and result.load is not None:
-                self.expert_load.add(result.load)
+        if plan:
+            self._running.append(self._device.start(plan))
+        self._lacks_masks, self._is_stalled = bool(plan and plan.is_masked), not self._running
+        if self._lacks_masks and scheduler.limits.stages > 1:  # there, requests wait for their masks between steps
+            self._send_masks(cast(MaskingDevice, self._device))
+        if len(self._running) > (self.ahead if plan else 0):
+            outputs += scheduler.commit(self._running.popleft()())
         self._send_queries()
         scheduler.connector.poll()
         return outputs
 
     def finish(self) -> None:
-        """Ends every request, and waits for the step that is running and for pages that are being saved."""
+        """Ends every request, and waits for the steps that are running and for pages that are being saved."""
         for id in list(self.scheduler.sequences):
             self.scheduler.end(id)
-        self.step(0)
+        for _ in range(self.ahead):
+            self.step(0)
         self.settle()
 
     def settle(self) -> None:
@@ -133,6 +137,7 @@ class EngineCore:
                 break
             self._run_deferred(POLL_SECONDS)
         device.sample(self.scheduler.take_masks())
+        self._lacks_masks = False
 
     def _run_deferred(self, seconds: float) -> None:
         """All that has come, or comes first within `seconds`."""

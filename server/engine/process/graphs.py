@@ -16,9 +16,11 @@ from ..messages import Request
 from ..options import Options
 from ..plan import TOKEN, StepPlan, StepResult
 from ..runner.compiling import Compiled, Compiler
+from ..runner.pipeline import Pipeline
 from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
 from .core import EngineCore
+from .lockstep import Lockstep
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +46,13 @@ def compile_graphs(compiler: Compiler) -> Compiled:
         return {}
 
 
-def choose_graphs(runner: Runner, hosts: Hosts) -> None:
+def choose_graphs(runner: Runner | Pipeline, hosts: Hosts) -> None:
     """Leaves the runner with the chosen programs, and empty."""
-    ordinary, steps = runner.compiled, {size: _record(runner, size) for size in runner.limits.decode_buckets}
+    ordinary = {each: each.compiled for each in runner.runners}
+    steps = {size: _record(runner, hosts, size) for size in runner.limits.decode_buckets}
     log.info("Trying whole-step CUDA graphs; --cuda-graphs off does without them")
-    runner.compiled = ordinary | runner.graphs
+    for each in ordinary:
+        each.compiled = each.compiled | each.graphs
     runner.reset()
     deadline = threading.Timer(MOST_SECONDS, give_up, ["whole-step CUDA graphs hang here; use --cuda-graphs off"])
     deadline.start()
@@ -59,34 +63,35 @@ def choose_graphs(runner: Runner, hosts: Hosts) -> None:
     if any(faults):
         host, fault = next((f"on host {index}, ", fault) for index, fault in enumerate(faults) if fault)
         log.warning("Whole-step CUDA graphs: off, so decoding is slower; %s%s", host * (len(faults) > 1), fault)
-        runner.compiled = ordinary
+        for each, compiled in ordinary.items():
+            each.compiled = compiled
     else:
         log.info("Whole-step CUDA graphs: on, as they agree with the ordinary programs")
     runner.reset()
 
 
 class _Recorder:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.steps = runner, list[Step]()
+    def __init__(self, runner: Runner | Pipeline, hosts: Hosts) -> None:
+        self._runner, self._share, self.steps = runner, Lockstep(runner, hosts).share, list[Step]()
 
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
         plan = plan.through_every_stage()
         self.steps.append((plan, result := _run(self._runner, plan)))
-        return lambda: result
+        return lambda: self._share(result)
 
 
-def _run(runner: Runner, plan: StepPlan) -> StepResult:
+def _run(runner: Runner | Pipeline, plan: StepPlan) -> StepResult:
     even_tokens = np.full((runner.limits.ranks, plan.rows, runner.limits.mask_words), 0x55555555, np.int32)
     return runner.run(plan, even_tokens)()
 
 
-def _record(runner: Runner, bucket: int) -> list[Step]:
+def _record(runner: Runner | Pipeline, hosts: Hosts, bucket: int) -> list[Step]:
     """Streams that decode, streams that draw once, and then one prompt: each fills the bucket as far as it can.
 
     A bias fixes every token that is fed back, so one that is drawn differently changes no later step. It also makes
     drafts right, and they fill what the streams do not.
     """
-    limits, recorder, rng = runner.limits, _Recorder(runner), np.random.default_rng(bucket)
+    limits, recorder, rng = runner.limits, _Recorder(runner, hosts), np.random.default_rng(bucket)
     step_seconds = np.where(np.arange(limits.step_tokens + 1) <= bucket, 1, np.inf)
     core = EngineCore(Scheduler(limits, math.inf, reuse_prefixes=False, step_seconds=step_seconds), recorder)
     streams, longest = min(bucket, limits.slots), limits.max_context - 1
@@ -103,7 +108,7 @@ def _record(runner: Runner, bucket: int) -> list[Step]:
     return recorder.steps
 
 
-def _replay(runner: Runner, steps: dict[int, list[Step]]) -> str | None:
+def _replay(runner: Runner | Pipeline, steps: dict[int, list[Step]]) -> str | None:
     """What is wrong with the runner's programs, if anything."""
     try:
         results = {size: [_run(runner, plan) for plan, _ in own] for size, own in steps.items()}
@@ -114,7 +119,7 @@ def _replay(runner: Runner, steps: dict[int, list[Step]]) -> str | None:
 
 
 def _difference(steps: list[Step], results: list[StepResult]) -> str | None:
-    gaps = []
+    gaps = []  # and there are none on a host that has only earlier stages
     for (_, want), got in zip(steps, results, strict=True):
         if not np.array_equal(got.tags_match, want.tags_match):  # pyright: ignore[reportArgumentType]
             return "their page tags differ"
@@ -125,6 +130,6 @@ def _difference(steps: list[Step], results: list[StepResult]) -> str | None:
             gaps.extend(np.maximum(abs(of_drawn), abs(of_likeliest).max(-1))[is_real])
             if (others := np.sum(is_real & ~is_same)) > 1 + OTHER_TOKENS * is_real.sum():
                 return f"they drew {others} of {is_real.sum()} tokens differently"
-    if not (np.mean(gaps) <= MEAN_GAP and np.max(gaps) <= WORST_GAP):  # so NaN fails
+    if gaps and not (np.mean(gaps) <= MEAN_GAP and np.max(gaps) <= WORST_GAP):  # so NaN fails
         return f"their log-probabilities are off by {np.mean(gaps):.3g} on average, and by up to {np.max(gaps):.3g}"
     return None

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from .... import __version__
+from ....checkpoints.describe import stages_of
 from ....checkpoints.folder import fetch_weights, read_config
 from ....checkpoints.load import fill_decoder
 from ....checkpoints.stored import Checkpoint, drafter_identity, fingerprint, identity, linears, tower_identity
@@ -27,7 +28,7 @@ from ....model.dispatch import digest_of
 from ....model.layers.experts import router_of
 from ....model.layers.residual import mixer_of
 from ....model.step import attention_heads, delta_heads, expanded_heads, index_heads
-from ....sharding.devices import Devices
+from ....sharding.devices import Devices, devices_of_stages
 from ...logs import progress_bar
 from ..expert_load import ExpertLoad
 from ..hosts import Hosts
@@ -35,6 +36,7 @@ from ..options import Options, flag
 from ..planner.machine import Machine, claim_machine
 from ..planner.meshes import Candidate, Planner, allowed_meshes
 from ..runner.compiling import Compiler
+from ..runner.pipeline import Pipeline, Stage
 from ..runner.programs import Programs
 from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
@@ -62,7 +64,7 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
     core = EngineCore(scheduler, runner, hosts.send_plan, image_limit)
-    core.expert_load = ExpertLoad.of(runner.programs.config, runner.programs.layout)
+    core.expert_load = ExpertLoad.of((programs := runner.runners[0].programs).config, programs.layout)
     if pools:
         scheduler.connect(pools.lead(scheduler, core.defer))
     if stores:
@@ -72,7 +74,7 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
 
 def start_runner(
     model: str, folder: Path, options: Options, hosts: Hosts, stores: Stores | None = None
-) -> tuple[Runner, np.ndarray, str, "PoolLink | None"]:
+) -> tuple[Runner | Pipeline, np.ndarray, str, "PoolLink | None"]:
     """Also gives what its steps take, and what limits its images."""
     config = with_head(read_config(folder, options.layers), options)
     machine = start_machine(config, options, hosts)
@@ -150,14 +152,24 @@ def load_runner(
     kind: type[Programs] = Programs,
     *,
     graphs: bool = False,
-) -> Runner:
-    devices = Devices(sorted(jax.devices(), key=lambda device: device.process_index), chosen.mesh.dp)
-    programs = kind(chosen.decoder, kernels, chosen.footprint.limits)
+) -> Runner | Pipeline:
+    mesh, stages = chosen.mesh, []
+    everyones = sorted(jax.devices(), key=lambda device: device.process_index)
+    for decoder, devices in zip(stages_of(chosen.decoder), devices_of_stages(everyones, mesh), strict=True):
+        programs = kind(decoder, kernels, chosen.footprint.limits)
+        runner = _load_stage(checkpoint, decoder, programs, devices, graphs) if devices.local else None
+        if runner and mesh.pp == 1:
+            return runner
+        stages.append(Stage(programs, devices, runner))
+    return Pipeline(stages, chosen.decoder.cache)
+
+
+def _load_stage(checkpoint: Checkpoint, decoder: Decoder, programs: Programs, devices: Devices, graphs: bool) -> Runner:
     compiler = Compiler(programs, devices)
     with ThreadPoolExecutor(1) as thread, progress_bar("Loading and compiling") as advance:
         compiling = thread.submit(lambda: (compiler.compile_all(), compile_graphs(compiler) if graphs else {}))
-        fill_decoder(chosen.decoder, checkpoint, kernels, devices, advance)
-        return Runner(programs, devices, *compiling.result(), jax.tree.leaves(nnx.state(chosen.decoder)))
+        fill_decoder(decoder, checkpoint, programs.kernels, devices, advance)
+        return Runner(programs, devices, *compiling.result(), jax.tree.leaves(nnx.state(decoder)))
 
 
 def _kernels(options: Options) -> Kernels:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..hosts import Hosts
 from ..messages import Request
+from ..runner.pipeline import Pipeline
 from ..runner.runner import Runner
 from ..runner.step import padding_plans
 from ..scheduler.scheduler import Scheduler
@@ -15,24 +16,26 @@ from .graphs import choose_graphs
 TIMED_STEPS = 3  # of each size, of which the quickest counts
 
 
-def warm_up(runner: Runner, hosts: Hosts) -> None:
+def warm_up(runner: Runner | Pipeline, hosts: Hosts) -> None:
     """Decides on the runner's graphs, and then runs every program. No page is written."""
-    if all(hosts.exchange(bool(runner.graphs))):  # also, a collective does not wait long for a host that still loads
+    has_graphs = all(each.graphs for each in runner.runners)
+    if all(hosts.exchange(has_graphs)):  # also, a collective does not wait long for a host that still loads
         choose_graphs(runner, hosts)
-    runner.graphs = {}
-    if runner.programs.kernels.name == "interpret":  # it has nothing to load, and takes seconds for each step
+    for each in runner.runners:
+        each.graphs = {}
+    if _is_interpreted(runner):  # it has nothing to load, and takes seconds for each step
         return
     for plan in padding_plans(runner.limits):
         for _ in range(1 if runner.devices.all[0].platform == "cpu" else 2):  # the second run records CUDA graphs
             runner.run(plan)()
 
 
-def time_steps(runner: Runner) -> np.ndarray:
+def time_steps(runner: Runner | Pipeline) -> np.ndarray:
     """What drafts cost: the seconds of a step of random tokens, for every number of them from 0 on."""
     limits = runner.limits
     sizes = sorted({min(2, limits.step_tokens), *limits.decode_buckets})  # a second token costs the most
     counts = np.arange(limits.step_tokens + 1)
-    if not limits.drafts or runner.programs.kernels.name == "interpret":
+    if not limits.drafts or _is_interpreted(runner):
         return np.ones(len(counts))
     rounds = [[_time_step(runner, size, seed) for size in sizes] for seed in range(TIMED_STEPS)]
     runner.reset()
@@ -40,7 +43,11 @@ def time_steps(runner: Runner) -> np.ndarray:
     return np.interp(counts, sizes, seconds) * np.maximum(counts / sizes[-1], 1)
 
 
-def _time_step(runner: Runner, size: int, seed: int) -> float:
+def _is_interpreted(runner: Runner | Pipeline) -> bool:
+    return runner.runners[0].programs.kernels.name == "interpret"
+
+
+def _time_step(runner: Runner | Pipeline, size: int, seed: int) -> float:
     """With as many requests as fit, so that most of its rows are sampled, as drafts are."""
     limits, rng = runner.limits, np.random.default_rng(seed)
     scheduler, streams = Scheduler(limits, math.inf), max(1, min(size, limits.slots, limits.pages // 2))

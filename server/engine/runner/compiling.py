@@ -17,7 +17,17 @@ from ..plan import Move, StepPlan
 from ..scheduler.packing import fit
 from .programs import Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, decode_plans, padding_plans, padding_step, run_encoding, run_forward, run_sampling, shapes_of
+from .step import (
+    Blocks,
+    decode_plans,
+    padding_plans,
+    padding_step,
+    part_of,
+    run_encoding,
+    run_forward,
+    run_sampling,
+    shapes_of,
+)
 
 Key = tuple[str, int]  # a name, and a bucket or other variant
 Compiled = dict[Key, Any]
@@ -109,11 +119,12 @@ class Compiler:
         def block(move: Move) -> Any:
             return devices.shapes(shapes_of(move, self._programs.cache, limits))
 
-        blocks = Blocks(block, lambda *_: None, block, lambda *_: None)
-        for plan in plans:
+        blocks = Blocks(block, lambda *_: None, block, lambda *_: None, devices.shapes)
+        for plan in (part_of(plan, self._programs) for plan in plans):
+            relay = devices.shapes(self._programs.relay_shapes(plan.bucket))
             masks = devices.shapes(jax.ShapeDtypeStruct((limits.ranks, plan.rows, limits.mask_words), jnp.int32))
-            run_encoding(run, plan, limits, devices.shapes)
-            run_sampling(run, plan, blocks, *run_forward(run, plan, blocks), masks)
+            run_encoding(run, plan, limits, blocks)
+            run_sampling(run, plan, blocks, *run_forward(run, plan, blocks, relay), masks)
 
     def _shape(self, argument: Any) -> Any:
         if isinstance(argument, np.ndarray):

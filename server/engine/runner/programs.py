@@ -5,7 +5,7 @@ program, write it here and call it in step.py: compiling and warm-up follow from
 """
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from jax import lax
 from ....kernels.backend import Kernels
 from ....kernels.batch import Batch
 from ....model import sampling
-from ....model.decoder import Decoder, Drafted
-from ....model.exchange import strategy_of
+from ....model.decoder import Decoder, Drafted, Handed
+from ....model.exchange import own_slots, strategy_of
 from ....model.recurrence import States
 from ....model.step import Pool, context_group
 from ....model.vision.tower import Block, Tower, Workspace
+from ....sharding import link
 from ....sharding.split import EVERY_AXIS
 from .. import plan
 from ..messages import MAX_TOP_LOGPROBS
@@ -31,13 +32,23 @@ from .tables import Tables
 Leaves = list[jax.Array]
 
 
+class Relay(NamedTuple):
+    """What a stage of a pipeline tells the next about its rank's step."""
+
+    handed: Handed
+    tokens: Any  # [bucket], as drafts read them
+    tags_match: Any  # [sequences], in every stage so far
+    load: Any  # likewise
+
+
 class Forward(NamedTuple):
-    hidden: jax.Array  # [bucket, hidden]
-    sampled_hidden: jax.Array  # [sampled rows, hidden], so that sampling does not depend on the bucket
+    hidden: jax.Array | None  # [bucket, hidden]. Only the last stage has it, and the next
+    sampled_hidden: jax.Array | None  # [sampled rows, hidden], so that sampling does not depend on the bucket
     rows: jax.Array  # [sampled rows, 4]: Rows
     tags_match: jax.Array  # as in StepResult, like the next
     load: jax.Array | None
     fed: drafting.Fed | None
+    relay: Relay | None = None  # scattered; only the other stages have it
 
 
 class Programs:
@@ -50,6 +61,7 @@ class Programs:
         self.config, self.layout = decoder.config, decoder.layout
         self._mesh, self._devices = decoder.layout.mesh, decoder.layout.mesh.stage_devices
         self._group = context_group(decoder.config, decoder.layout)
+        self.is_first, self.is_last, self._handed_shapes = decoder.is_first, decoder.is_last, decoder.handed_shapes
         tower, images = decoder.tower, limits.images
         self._vision = tower and tower.vision
         self._image_shapes = (
@@ -58,7 +70,12 @@ class Programs:
         # All that decides what they compile to: the first for every program, and the second for the model's.
         self.key = inspect.getmembers(type(self), inspect.isfunction), kernels, limits
         model = decoder.config, decoder.layout, decoder.dtype, decoder.kv_dtype, decoder.order, self._vision
+        model += decoder.layers.start, decoder.layers.stop
         self.model_key = model, self.weight_shapes, str(self._structure), strategy_of(self.layout), self.shows_drafts
+
+    def relay_shapes(self, bucket: int) -> Relay | None:
+        """Of what each of its devices is sent."""
+        return None if self.is_first else link.scattered(self._whole_relay(bucket), self._mesh.tp)
 
     @program(of_model=True)
     def empty_state(self) -> tuple[Pool, jax.Array, Tables, jax.Array, Workspace | None, jax.Array | None]:
@@ -110,14 +127,20 @@ class Programs:
         weights: Leaves,
         seen: jax.Array | None,
         upload: jax.Array,
+        relay: Relay | None = None,
     ) -> tuple[Pool, jax.Array, Tables, Forward]:
         """It fills pages, but advances no request."""
         step = self.limits.unpack(self._own(upload), bucket)
         tables = tables.write(step.writes)
         tokens, batch, rows, sources = make_inputs(step, tables, self.limits)
         tables, tags_match = self._guard(tables, step, batch)
+        handed = None
+        if relay:
+            relay = cast(Relay, link.gather(relay, self._whole_relay(bucket), self._mesh.tp))
+            handed, tokens, tags_match = relay.handed, relay.tokens, tags_match & relay.tags_match
         tables = recurrent.advance(tables, batch, tags_match) if batch.states else tables
-        hidden, pool, load, states = self._decoder(weights)(tokens, batch, pool, self.kernels, tags_match, seen)
+        hidden, pool, load, states = self._decoder(weights)(tokens, batch, pool, self.kernels, tags_match, seen, handed)
+        load = load + relay.load if relay and load is not None else load
         tokens = jnp.where(tokens < 0, self._vision.placeholder, tokens) if self._vision else tokens  # for drafts
         places = jnp.divmod(batch.places(len(token_ids), tags_match), self.limits.page_size)
         token_ids = token_ids.at[places].set(tokens, mode="drop")
@@ -125,7 +148,11 @@ class Programs:
         fed = None if states is None else drafting.Fed(tokens, states, *spans, tags_match, sources)
 
         tags_match = self._of_all_devices(tags_match).reshape(self.limits.ranks, -1, len(step.slots)).all(axis=1)
-        return pool, token_ids, tables, Forward(hidden, hidden[sources], jnp.column_stack(rows), tags_match, load, fed)
+        forward = Forward(None, None, jnp.column_stack(rows), tags_match, load, fed)
+        if self.is_last:
+            return pool, token_ids, tables, forward._replace(hidden=hidden, sampled_hidden=hidden[sources])
+        relay = link.scatter(Relay(hidden, tokens, self._own(tags_match), load), self._mesh.tp)
+        return pool, token_ids, tables, forward._replace(relay=relay)
 
     @program(reads="weights", sized=True, of_model=True)
     def logits(self, size: int, weights: Leaves, hidden: jax.Array, rows: jax.Array) -> jax.Array:
@@ -240,6 +267,12 @@ class Programs:
     @program("pool tables", of_model=True)
     def load_snapshot(self, pool: Pool, tables: Tables, block: States, order: jax.Array) -> tuple[Pool, Tables, None]:
         return self.import_snapshot(pool, tables, whole_pages.spread(block, self.cache, self._mesh), order)
+
+    def _whole_relay(self, bucket: int) -> Relay:
+        like, routing = jax.ShapeDtypeStruct, self.config.routing
+        load = routing and like((len(self.config.layers), own_slots(routing, self.layout).size), jnp.int32)
+        tokens, tags_match = like((bucket,), jnp.int32), like((min(bucket, self.limits.slots),), bool)
+        return Relay(self._handed_shapes(bucket), tokens, tags_match, load)
 
     def _rank(self, logits: jax.Array, tokens: jax.Array) -> sampling.Ranking:
         return jax.tree.map(self._of_all_ranks, sampling.rank(logits, tokens, MAX_TOP_LOGPROBS))

@@ -1,6 +1,5 @@
 """The one owner of device state. It runs plans and decides nothing."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,12 @@ import jax
 import numpy as np
 
 from ....sharding.devices import Devices
-from ..plan import Move, StepPlan, StepResult
+from ..plan import StepPlan, StepResult
 from .compiling import Compiled
 from .programs import Leaves, Programs
 from .state import SIGNATURES, DeviceState
-from .step import Blocks, run_encoding, run_forward, run_sampling, shapes_of
+from .step import part_of, run_encoding, run_forward, run_sampling
+from .uploads import Uploads
 
 
 class Runner:
@@ -24,14 +24,17 @@ class Runner:
         """`graphs` are some of the same programs, for warm-up to put in the others' place if they prove right."""
         self.programs, self.limits, self.devices = programs, programs.limits, devices
         self.compiled, self.graphs = compiled, graphs
-        self.blocks = Blocks(  # for warm-up; and a follower has no part in the tiers but to run their programs
-            self._blank_block, lambda _, block: jax.block_until_ready(block), self._no_block, lambda *_: None
-        )
+        self.cache, uploads = programs.cache, Uploads(devices, programs.cache, self.limits)
+        self.blocks, self.on_first_device = uploads.blank_blocks(), uploads.on_first_device
+        self.relay: Any = None  # of its last step, for the next stage of a pipeline
         self._state: dict[str, Any] = {"weights": weights}  # DeviceState's fields
         self._unsampled: tuple[Any, ...] = ()  # a step that waits for its masks
-        self._no_blocks: dict[str, Any] = {}
-        self._zeros = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
         self.reset()
+
+    @property
+    def runners(self) -> "list[Runner]":
+        """A pipeline has one for each stage on this host."""
+        return [self]
 
     @property
     def state(self) -> DeviceState:
@@ -42,12 +45,14 @@ class Runner:
         self._state = {"weights": (weights := self._state["weights"])}  # there is no room for two pools
         self._state = DeviceState(weights, *self._run("empty_state", 0))._asdict()
 
-    def start(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def start(self, plan: StepPlan, relay: Any = None) -> Callable[[], StepResult]:
         """Sends a step to the device and returns at once. A masked one then needs `sample`, before anything else."""
         sent: list[Callable[[], StepResult]] = []
-        encoded = run_encoding(self._run, plan, self.limits, self.on_first_device)
-        result, *begun = run_forward(self._run, plan, self.blocks)
-        self._unsampled = sent, plan, result if encoded is None else result._replace(encoded=encoded), *begun
+        plan = part_of(plan, self.programs)
+        encoded = run_encoding(self._run, plan, self.limits, self.blocks)
+        result, forward, logits = run_forward(self._run, plan, self.blocks, relay)
+        self._unsampled = sent, plan, result if encoded is None else result._replace(encoded=encoded), forward, logits
+        self.relay = forward.relay if forward else encoded
         if not plan.is_masked:
             self.sample(None)
         return lambda: sent[0]()
@@ -68,23 +73,6 @@ class Runner:
             self.sample(masks)
         return wait
 
-    def on_first_device(self, tree: Any) -> Any:
-        """The other devices get zeros. So does that one, if the leaves are only shapes."""
-
-        def upload(leaf: Any) -> jax.Array:
-            is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
-            return self.devices.upload(
-                self._zeros(device, leaf.shape, leaf.dtype) if number or is_shape else leaf
-                for number, device in self.devices.local.items()
-            )
-
-        return jax.tree.map(upload, tree)
-
-    def _no_block(self, move: Move) -> Any:
-        if move.cargo not in self._no_blocks:
-            self._no_blocks[move.cargo] = self.on_first_device(shapes_of(move, self.programs.cache, self.limits))
-        return self._no_blocks[move.cargo]
-
     def _run(self, name: str, size: int, *arguments: Any) -> Any:
         return SIGNATURES[name].call(self.compiled[name, size], self._state, arguments)
 
@@ -99,9 +87,3 @@ class Runner:
         for array in arrays:
             array.copy_to_host_async()
         return lambda: tree.unflatten(map(np.asarray, arrays))
-
-    def _blank_block(self, move: Move) -> Any:
-        devices, shapes = self.devices, shapes_of(move, self.programs.cache, self.limits)
-        return jax.tree.map(
-            lambda like: devices.upload([np.zeros(like.shape, like.dtype)] * len(devices.local)), shapes
-        )

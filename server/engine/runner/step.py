@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from ..plan import SCORED_ROWS, SPILLED_WRITES, Encode, ImageLimits, Limits, Mov
 from ..scheduler.batch import BatchBuilder
 from ..scheduler.packing import pack
 from .moving import KV_DTYPES
-from .programs import Forward
+from .programs import Forward, Programs
 
 Run = Callable[..., Any]  # takes a program's name, its size and its arguments beside the state
 
@@ -25,6 +25,7 @@ class Blocks(NamedTuple):
     put: Callable[[Move, Any], Any]
     load: Callable[[Move], Any]  # the same for the tiers, whose blocks are whole and on the first device
     save: Callable[[Move, Any], Any]
+    show: Callable[[Any], Any]  # puts pixels on the first device
 
 
 def shapes_of(move: Move, cache: CacheSpec, limits: Limits) -> Any:
@@ -33,20 +34,31 @@ def shapes_of(move: Move, cache: CacheSpec, limits: Limits) -> Any:
     return cache.state.block() if move.is_snapshot and cache.state else cache.shapes(limits.block_pages)
 
 
-def run_encoding(run: Run, plan: StepPlan, limits: Limits, on_first_device: Callable[[Any], Any]) -> Any:
+def part_of(plan: StepPlan, programs: Programs) -> StepPlan:
+    """What one stage of a pipeline does of it."""
+    if not programs.is_first:
+        plan = dataclasses.replace(plan, encodes=())
+    return plan if programs.is_last else dataclasses.replace(plan, rows=0, is_masked=False, histories=(), scored=())
+
+
+def pixels_of(plan: StepPlan, limits: Limits) -> Iterator[Any]:
+    """For each block that it embeds. Without them, as on a follower, only their shape."""
+    for pixels in (each.pixels for each in plan.encodes if each.sweep == "embed"):
+        assert limits.images
+        shape = limits.images.block, limits.images.patch**2, 3
+        yield np.ndarray(shape, np.uint8, pixels) if pixels else jax.ShapeDtypeStruct(shape, np.uint8)
+
+
+def run_encoding(run: Run, plan: StepPlan, limits: Limits, blocks: Blocks) -> Any:
     """Gives something that is ready once it has ended."""
-    images, done = limits.images, None
+    pixels, done = pixels_of(plan, limits), None
     for each in plan.encodes:
-        assert images
-        shape, pixels = (images.block, images.patch**2, 3), []
-        if each.sweep == "embed":
-            given = np.ndarray(shape, np.uint8, each.pixels) if each.pixels else jax.ShapeDtypeStruct(shape, np.uint8)
-            pixels.append(on_first_device(given))
-        done = run(f"{each.sweep}_patches", 0, each.order, *pixels)
+        shown = [blocks.show(next(pixels))] if each.sweep == "embed" else []
+        done = run(f"{each.sweep}_patches", 0, each.order, *shown)
     return done
 
 
-def run_forward(run: Run, plan: StepPlan, blocks: Blocks) -> tuple[StepResult, Forward | None, Any]:
+def run_forward(run: Run, plan: StepPlan, blocks: Blocks, relay: Any) -> tuple[StepResult, Forward | None, Any]:
     """All that needs no masks. It also gives the forward pass and the logits, for `run_sampling`."""
     for move in plan.saves:
         blocks.save(move, run(f"save_{move.cargo}", 0, move.upload))
@@ -59,7 +71,7 @@ def run_forward(run: Run, plan: StepPlan, blocks: Blocks) -> tuple[StepResult, F
         run(f"{name}_{move.cargo}", 0, take(move), move.upload)
     result, forward, logits = StepResult(None, None, None, []), None, None
     if plan.bucket:
-        forward = run("forward", plan.bucket, plan.upload)
+        forward = run("forward", plan.bucket, plan.upload, relay)
         scored = [
             Ranked(*run("score", 0, run("gather_scored", plan.bucket, forward.hidden, block), block))
             for block in plan.scored

@@ -77,6 +77,13 @@ class BatchBuilder:
         self.sequences[index].rows += count
         self.sequences[index].tokens_in_flight += count
 
+    def feed_back(self) -> None:
+        """For a pipeline: the progress of each request that decodes, which only the last stage has seen."""
+        for sequence, slot, rows, end in zip(self.sequences, self.slots, self.rows, self.chunk_ends, strict=True):
+            if not end:
+                progress = sequence.length, sequence.offered, sequence.output[-1], *sequence.drafts[: rows - 1]
+                self.writes += (each for column in enumerate(progress, LENGTH_COLUMN) for each in (slot, *column))
+
     def add(self, sequence: Sequence, size: int = 1, chunk_end: int = 0, rows: int = 1) -> None:
         """By default, to decode."""
         assert sequence.slot is not None

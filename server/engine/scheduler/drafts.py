@@ -33,7 +33,8 @@ class DraftPolicy:
         self._head, self._rows = limits.head_drafts, min(limits.sampled_rows, limits.step_tokens)
         # Each draft's chance to be kept, best first. A match, unlike a head, must also outlast the running step.
         drafts = itertools.product(enumerate(CHANCES, 1), range(1, limits.drafts + 1))
-        chances = ((chance ** (depth + (depth > self._head)), grade, depth) for (grade, chance), depth in drafts)
+        fresh = limits.drafts if limits.stages > 1 else self._head  # in a pipeline, no step of its request is running
+        chances = ((chance ** (depth + (depth > fresh)), grade, depth) for (grade, chance), depth in drafts)
         self._ranked = sorted(chances, reverse=True)
 
     def may_pay(self, streams: int) -> bool:

@@ -20,6 +20,7 @@ class OutputReader:
     totals: Stats
     queries: list[MaskQuery]
     count_prompt: Callable[[Sequence], None]
+    is_pipeline: bool
     scored: set[Sequence] = field(default_factory=set)  # since their scores were last taken
 
     def read(self, batch: BatchBuilder, result: StepResult, rank: int) -> list[Output]:
@@ -46,9 +47,12 @@ class OutputReader:
             if sequence.offered:
                 self._count_drafts(sequence, rows - 1, kept)
             sequence.offered, sequence.first_draft = offers[row], first_drafts[row]
+            if self.is_pipeline:
+                sequence.drafts = sampled[row, DRAFTS:].tolist()
             outputs += self._append(sequence, kept, result.ranked, row)
             if sequence.stages.mask and not outputs[-1].finish:
-                verified = max(min(offers[row], sequence.tokens_in_flight - 1), 0)  # by the step that is running
+                reserved = offers[row] if self.is_pipeline else sequence.tokens_in_flight - 1  # by its next step
+                verified = max(min(offers[row], reserved), 0)
                 next_drafts = sampled[row, DRAFTS : DRAFTS + verified].tolist()
                 self.queries.append(MaskQuery(sequence.request.id, sequence.request.grammar, kept, next_drafts))
         self.totals.ranks[rank].generated_tokens += self.totals.generated_tokens - before

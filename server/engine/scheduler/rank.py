@@ -134,7 +134,11 @@ class RankScheduler:
 
     def _decode(self, lane: Lane, batch: BatchBuilder, most: int) -> None:
         cache, page_size = self.cache, self.limits.page_size
-        for sequence in list(lane.running):
+        due = list(lane.running)
+        if (stages := self.limits.stages) > 1:  # streams go in as many groups, so that every stage has one
+            most = min(most, batch.size + -(-sum(each.is_decoding for each in due) // stages))
+            due = [each for each in due if not each.steps_in_flight and not (each.stages.mask and each.masks is None)]
+        for sequence in due:
             length = sequence.length
             is_due = sequence.is_decoding and not sequence.is_late
             if not is_due or length + sequence.steps_in_flight >= sequence.longest or batch.size >= most:

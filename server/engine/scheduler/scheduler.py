@@ -61,7 +61,7 @@ class Scheduler:
         self._placement, self._numbers = Placement(self.ranks), itertools.count()
         self._policy = DraftPolicy(step_seconds, limits) if limits.drafts and step_seconds is not None else None
         self._policy = policy or self._policy
-        self._reader = OutputReader(self.totals, self.mask_queries, self.count_prompt)
+        self._reader = OutputReader(self.totals, self.mask_queries, self.count_prompt, limits.stages > 1)
         self._uncommitted: deque[_Step] = deque()
         self._pacer, self._committed = Pacer(limits.step_tokens), -math.inf
 
@@ -125,7 +125,7 @@ class Scheduler:
         is_streaming = (
             is_prefilling or any(live) or any(each.is_late for rank in self.ranks for each in rank.live.running)
         )
-        kind, allowed = self._pacer.allow(any(rank.live for rank in self.ranks), is_streaming, is_prefilling, now)
+        kind, allowed = self._allow_queued(is_streaming, is_prefilling, now)
         encoding = self._encode(allowed, is_queued=True, has_live=is_streaming)
         for rank, batch in pairs:
             rank.schedule(rank.queued, batch, allowed - encoding, now)
@@ -137,6 +137,8 @@ class Scheduler:
             if self.limits.head_drafts and (drawing := len(batch.rows) - batch.rows.count(0)):
                 batch.runs_head = not self._policy or self._policy.may_pay(drawing)
                 rank.reserve_for_head(batch)
+            if self.limits.stages > 1:
+                batch.feed_back()
             batch.cache = rank.cache.take_updates()
             if batch.cache.filled:
                 self.connector.note_filled(number, batch.cache.filled)
@@ -160,8 +162,8 @@ class Scheduler:
         return len(masks.awaited(self._uncommitted[-1].batches))
 
     def take_masks(self) -> np.ndarray:
-        """For the last plan, once every plan before it has been committed."""
-        (step,) = self._uncommitted
+        """For the last plan, once its requests are in no other that has not been committed."""
+        step = self._uncommitted[-1]
         return masks.take_masks(step.batches, step.rows, self.limits)
 
     def commit(self, result: StepResult) -> list[Output]:
@@ -214,6 +216,13 @@ class Scheduler:
         for totals in self.totals, self.totals.ranks[sequence.rank]:
             totals.prompt_tokens += len(sequence.request.prompt) + len(sequence.request.output)
             totals.cached_tokens += sequence.cached_tokens
+
+    def _allow_queued(self, is_streaming: bool, is_prefilling: bool, now: float) -> tuple[Kind, int]:
+        """While live requests are on their way through a pipeline, a step without them would only hold them up."""
+        streams = (each.is_decoding for rank in self.ranks for each in rank.live.running)
+        if self.limits.stages > 1 and not is_streaming and any(streams):
+            return "shared", 0
+        return self._pacer.allow(any(rank.live for rank in self.ranks), is_streaming, is_prefilling, now)
 
     def _encode(self, tokens: int, *, is_queued: bool, has_live: bool = False) -> int:
         """The tower's part of a lane's tokens: what streams leave, or half of that beside prompts that can go on."""

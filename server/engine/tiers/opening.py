@@ -17,6 +17,7 @@ from ....model.recurrence import States
 from ..kv_cache.prefix import DIGEST_BYTES
 from ..options import Options, flag
 from ..planner.memory import size_of
+from ..runner.pipeline import Pipeline
 from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
 from .connector import DISK, HOST, STORE, Tiers
@@ -84,9 +85,9 @@ class Stores:
                 )
             log.info("The %s tier: %d tokens in %.3g GB", name, capacity // size * PAGE_SIZE, capacity / GB)
 
-    def connect(self, scheduler: Scheduler, runner: Runner, defer: Callable[[Job], None]) -> None:
+    def connect(self, scheduler: Scheduler, runner: Runner | Pipeline, defer: Callable[[Job], None]) -> None:
         """`defer` hands a call to the scheduler's thread."""
-        cache, limits, namespace = runner.programs.cache.whole, runner.limits, self._namespace
+        cache, limits, namespace = runner.cache.whole, runner.limits, self._namespace
         indexes = {name: Index(self._capacities[name]) if name != STORE else None for name in self._stores}
         shapes = cache.shapes(limits.block_pages), _snapshot(cache)
         carrier = ThreadCarrier(self._stores, namespace, shapes, runner.devices.all[0], defer)

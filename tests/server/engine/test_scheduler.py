@@ -38,15 +38,16 @@ class Unreliable(KVConnector):
                 sequence.incoming.landed.update([blocks.pop(self.rng.randrange(len(blocks)))])
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_arrivals_aborts_preemptions_drafts_masks_penalties_and_transfers(seed, monkeypatch):
     monkeypatch.setattr(loop, "MASK_SECONDS", -1)
     monkeypatch.setattr(loop, "POLL_SECONDS", 0)
     rng, drafts = random.Random(seed), [0, 3, 15][seed % 3]
     sizes = {"slots": rng.choice([4, 9]), "step_tokens": rng.choice([3, 16, 100]), "block_pages": 2}
-    sizes["snapshots"] = 2 * sizes["slots"] * (seed >= 24)
+    has_state = 24 <= seed < 42
+    sizes |= {"snapshots": 2 * sizes["slots"] * has_state, "stages": rng.choice([2, 3]) if seed >= 36 else 1}
     core = make_core(ranks=1 + seed % 2, cp=[1, 1, 1, 2, 3][seed % 5], pages=30, drafts=drafts, **sizes)
-    core.scheduler.connect(connector := Unreliable(rng, seed >= 24))
+    core.scheduler.connect(connector := Unreliable(rng, has_state))
     core._device.snapshot_of = lambda move: connector.snapshots[move.key]
     matchers, requests, outputs, aborted = FakeMatchers(core, rng.choice([0.3, 0.9])), [], [], set()
 
