@@ -8,19 +8,25 @@ import shlex
 import sys
 from pathlib import Path
 
+from . import __version__, foreign_flags
 from .flags import (
     Command,
     add_engine_flags,
     add_options,
+    add_placement_flags,
     fields_of,
     number,
     numbers,
     options_of,
+    texts,
     warn_of_ignored_variables,
     whole_number,
 )
+from .launch_line import own_words
+from .parallel_flags import AXES, SWITCHES, choose_gpus
 from .server.engine.messages import EngineDied
-from .server.engine.options import MOST_HEAD_DRAFTS, PRECISIONS
+from .server.engine.options import MOST_HEAD_DRAFTS, MOST_SECONDS, PRECISIONS
+from .server.http.options import DRAIN_SECONDS
 from .server.logs import progress_bar, show_logs
 from .speculative_flags import add_speculative_flags
 
@@ -40,6 +46,7 @@ def main() -> None:
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("ascua", description="A JAX inference server for mixture-of-experts models.")
+    parser.add_argument("--version", action="version", version=f"ascua {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     serve = Command(commands, "serve", "serve a model over HTTP", _serve)
@@ -51,12 +58,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add_switch("store_responses", "keep /v1/responses' replies in the queue's database, for later turns to name")
     serve.add_list("allowed_media_domains", "hosts from which an image's URL is fetched", nargs="+", metavar="HOST")
     add_engine_flags(serve, "drafts", "tiers", "serving", "cluster", "role", "pools")
+    add_placement_flags(serve)
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
     _add_listening_flags(router)
     router.add_list("replica", "a replica's URL; dns+http://NAME:PORT is every address that NAME has")
     router.add_list("prefill", "likewise a prefill pool, in place of replicas")
     router.add_list("decode", "and a decode pool")
+    router.add("replica_ca_certs", Path, None, "the authorities of replicas at https:// (the system's)", metavar="PEM")
 
     chat = Command(commands, "chat", "talk to a model in the terminal", _chat)
     chat.add("system", str, None, "a system message")
@@ -84,7 +93,14 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     check.add(
         "draft_tokens", whole_number(1, MOST_HEAD_DRAFTS), None, "that a request verifies in cases with a head (3)"
     )
-    arguments = parser.parse_args(words, argparse.Namespace(words=words))
+    filed: list[str] = []
+    if words and (table := foreign_flags.TABLES.get(words[0])):
+        try:
+            filed, own = own_words(commands.choices[words[0]], table, words[1:])
+        except ValueError as error:
+            parser.exit(2, f"ascua: {error}\n")
+        words = [words[0], *own]
+    arguments = parser.parse_args(words, argparse.Namespace(words=[*filed, *words]))
     known = {name for command in commands.choices.values() for name in command.get_default("variables")}
     warn_of_ignored_variables(arguments.variables, known)
     return arguments
@@ -115,7 +131,7 @@ def _add_sweep_flags(sweep: Command) -> None:
     sweep.add("speculate", str, "auto", "time steps with the drafts of mtp, or of a draft head; auto is with none")
     sweep.add("draft_tokens", whole_number(1, MOST_HEAD_DRAFTS), None, "that each request then verifies (3)")
     add_speculative_flags(sweep)
-    sweep.omitted, sweep.repeated = ["max_running", "max_context", "no_prefix_cache", "dp", "tp", "ep"], SWEPT
+    sweep.omitted, sweep.repeated = ["max_running", "max_context", "no_prefix_cache", *AXES, *SWITCHES], SWEPT
     add_engine_flags(sweep, "cluster")
 
 
@@ -153,15 +169,27 @@ def _add_eval_flags(evaluate: Command) -> None:
 
 
 def _add_listening_flags(command: Command) -> None:
+    command.add("config", str, None, "a YAML file of flags, as for vLLM; the command line prevails", metavar="FILE")
     command.add("host", str, "127.0.0.1", "the address to listen at")
     command.add("port", whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
     command.add_list("api_key", "a bearer key, as KEY or ACCOUNT:KEY")
     command.add_switch("allow_no_key", "listen beyond loopback without a key")
+    command.add("shutdown_timeout", number(0, MOST_SECONDS), DRAIN_SECONDS, "seconds for open requests, after SIGTERM")
+    command.add("ssl_certfile", Path, None, "serve HTTPS, with this certificate and its chain", metavar="PEM")
+    command.add("ssl_keyfile", Path, None, "its key, unless the same file has it", metavar="PEM")
+    command.add("ssl_cert_reqs", whole_number(0, 2), 0, "1 checks a client's certificate, and 2 requires one")
+    command.add("ssl_ca_certs", Path, None, "the authorities of clients' certificates", metavar="PEM")
+    command.add("ssl_ciphers", str, None, "OpenSSL's list of ciphers, for TLS 1.2")
+    command.add("allowed_origins", texts, None, "sites whose pages may call it, in JSON or with commas, or * (none)")
+    command.add("allowed_methods", texts, None, "the methods that they may use (all)")
+    command.add("allowed_headers", texts, None, "the headers that they may send (all)")
+    command.add_switch("allow_credentials", "let them send cookies and certificates")
 
 
 # Each command imports only what it needs: the HTTP process never loads JAX.
 def _serve(arguments: argparse.Namespace) -> None:
     options = options_of(arguments)
+    choose_gpus(arguments, options, os.environ)
     if options.host_index:
         from .server.engine.process.follower import follow
 

@@ -1,23 +1,27 @@
 """Command-line flags, each of which is also a variable: --kv-dtype is ASCUA_KV_DTYPE."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
+import json
 import logging
 import math
 import os
 import re
 from collections.abc import Callable, Container, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
+from .parallel_flags import AXES, SWITCHES, hosts_of, mesh_of
 from .server.engine.options import DEFAULT_MODEL, FLAGS, Options, flag
 from .sharding.cluster import find_cluster
 from .speculative_flags import add_speculative_flags, speculation_of
 
 log = logging.getLogger(__name__)
 
-MESH_ALIASES = {"dp": ["--data-parallel-size"], "tp": ["--tensor-parallel-size", "--tp-size"], "ep": ["--ep-size"]}
+SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,12})?)([kmg])|([0-9]{1,12})([KMG])")
 PER_RANK_IN_VLLM = {"--max-num-seqs": "max_running", "--max-num-batched-tokens": "max_step_tokens"}
 SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")  # what Kubernetes puts in NAME_PORT, for each Service
 TRUE, FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -58,19 +62,19 @@ class Command:
             return
         default = self._variable(name) or False
         switch = self.parser.add_argument(flag(name), *aliases, action="store_true", default=default, help=meaning)
-        switch.type = _truth  # for its variable
+        switch.type = truth  # for its variable
 
     def add_list(self, name: str, meaning: str, *aliases: str, **more: Any) -> None:
         items = value.split(";" if name == "mesh" else ",") if (value := self._variable(name)) else []
         default, meaning = [item.strip() for item in items], f"{meaning}; repeatable"
-        self.parser.add_argument(flag(name), *aliases, action=_Repeated, default=default, help=meaning, **more)
+        self.parser.add_argument(flag(name), *aliases, action=Repeated, default=default, help=meaning, **more)
 
     def _variable(self, name: str) -> str:
         self._variables.append(variable := f"ASCUA_{name.upper()}")
         return "" if _is_service_link(variable) else os.environ.get(variable, "")
 
 
-class _Repeated(argparse.Action):
+class Repeated(argparse.Action):
     """Appends, except that the first use replaces what the variable gave."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
@@ -99,18 +103,36 @@ def _one_of(choices: Sequence[str], read: Callable[[str], str], text: str) -> st
     return read(text)
 
 
-def _truth(text: str) -> bool:
+def truth(text: str) -> bool:
     return _one_of(TRUE + FALSE, str.lower, text.strip()) in TRUE
+
+
+def size(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768, and only the first kind takes a fraction."""
+    if match := SIZE.fullmatch(text.strip()):
+        unit = match[2] or match[4]
+        return int(Fraction(match[1] or match[3]) * (1000 if match[2] else 1024) ** ("kmg".index(unit.lower()) + 1))
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, as 4096, 25.6k or 32K, not {text!r}") from None
 
 
 def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= (most or int(text)):
-            limits = f"from {least} to {most}" if most else f"of at least {least}"
-            raise argparse.ArgumentTypeError(f"must be a whole number {limits}, not {text!r}")
-        return int(text)
+        with contextlib.suppress(argparse.ArgumentTypeError):
+            if least <= (value := size(text)) <= (most or value):
+                return value
+        limits = f"from {least} to {most}" if most else f"of at least {least}"
+        raise argparse.ArgumentTypeError(f"must be a whole number {limits}, not {text!r}")
 
     return read
+
+
+def texts(text: str) -> list[str]:
+    """vLLM takes these in JSON."""
+    items = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    return [str(item).strip() for item in items]
 
 
 def number(least: float, most: float) -> Callable[[str], float]:
@@ -135,7 +157,8 @@ def add_options(command: Command, *groups: str) -> None:
             command.add_switch(name, declared.meaning, *declared.aliases)
         elif declared.group in groups:
             shown = {"metavar": "|".join(declared.choices)} if declared.choices else {}
-            command.add(name, declared.kind, getattr(Options, name), declared.meaning, *declared.aliases, **shown)
+            read = size if declared.kind is int else declared.kind
+            command.add(name, read, getattr(Options, name), declared.meaning, *declared.aliases, **shown)
 
 
 def add_engine_flags(command: Command, *more_groups: str) -> None:
@@ -144,17 +167,28 @@ def add_engine_flags(command: Command, *more_groups: str) -> None:
     add_options(command, "weights", "engine", *more_groups)
     if "drafts" in more_groups:
         add_speculative_flags(command)
-    for axis, aliases in MESH_ALIASES.items():
+    for axis, aliases in AXES.items():
         command.add(axis, whole_number(1), None, f"the same as {axis}=N in --mesh", *aliases, metavar="N")
+    for name, (meaning, *aliases) in SWITCHES.items():
+        command.add_switch(name, meaning, *aliases)
+
+
+def add_placement_flags(command: Command) -> None:
+    """The other servers', for the hosts and the GPUs that a replica takes."""
+    command.add("data_parallel_size_local", whole_number(1), None, "vLLM's: dp ranks on each host", "-dpl", metavar="N")
+    command.add("data_parallel_start_rank", whole_number(0), None, "vLLM's: the first on this one", "-dpr", metavar="N")
+    command.add("master_addr", str, None, "vLLM's: the host of --coordinator", "--data-parallel-address", "-dpa")
+    command.add("master_port", whole_number(1, 65535), None, "vLLM's: its port", "--data-parallel-rpc-port", "-dpp")
+    command.add("base_gpu_id", whole_number(0, 255), None, "SGLang's: the first GPU to use", metavar="N")
 
 
 def options_of(arguments: argparse.Namespace) -> Options:
     given = fields_of(Options, arguments) | speculation_of(arguments)
-    axes = [f"{axis}={size}" for axis in MESH_ALIASES if (size := getattr(arguments, axis, None))]
-    given["mesh"] = ",".join(filter(None, [given.get("mesh"), *axes])) or None
+    given["mesh"] = mesh_of(arguments)
     if "transfer_host" in given:
         given["transfer_host"] = given["transfer_host"] or arguments.host
     if "hosts" in given:
+        given |= hosts_of(arguments, given["mesh"])
         cluster = find_cluster(given["coordinator"], given["hosts"], given["host_index"], os.environ)
         given |= vars(cluster) if cluster else {}
     options = Options(**given)

@@ -25,8 +25,10 @@ from .engine.process.client import WORKER, EngineProcess
 from .http.app import create_app
 from .http.auth import Keys
 from .http.connections import HttpConfig
+from .http.cors import cors
 from .http.draining import GOODBYE_SECONDS, drain
 from .http.listening import allow_many_sockets, http_config, listen, url_of
+from .http.options import HttpOptions
 from .http.service import Loaded, Service
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ FAILED_SECONDS = 2.0  # for probes to see that it has
 
 
 @dataclass(frozen=True)
-class ServerOptions:
+class ServerOptions(HttpOptions):
     host: str
     port: int
     served_name: list[str]
@@ -52,14 +54,14 @@ class ServerOptions:
 async def serve(model: str, options: Options, server: ServerOptions, worker: Sequence[str] = WORKER) -> None:
     """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
     allow_many_sockets()
-    keys = Keys(server.api_key)
+    keys, allowing = Keys(server.api_key), cors(server)
     secret = b"" if options.role == "both" else read_secret(os.environ)
     names = list(dict.fromkeys([*server.served_name, model]))
     service = Service(names, server.max_waiting, secret, server.allowed_media_domains)
     responses, pulls = ResponseStore(server.queue, is_on=server.store_responses), options.role != "prefill"
     store, batch_worker = open_queue(service, responses, server.queue, server.queue_lease, pulls=pulls)
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
-    url = url_of(listener)
+    url, config = url_of(listener, server), http_config(listener, server)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
@@ -78,7 +80,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
             watching.cancel()
 
     closed = asyncio.Event()
-    app, config = create_app(service, keys, store, responses), http_config(listener)
+    app = allowing(create_app(service, keys, store, responses))
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
     log.info("Listening at %s, and loading %s", url, model)
     engine = await EngineProcess.spawn(worker)

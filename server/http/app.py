@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from ... import __version__
 from ..api import tokens
 from ..api.chat import CHAT
 from ..api.completions import COMPLETIONS
@@ -53,6 +54,7 @@ def create_app(service: Service, keys: Keys, store: BatchStore, responses: Respo
         Route("/detokenize", partial(_convert, service, tokens.detokenize), methods=["POST"]),
         Route("/health", partial(_health, service)),
         Route("/ready", partial(_ready, service)),
+        Route("/version", _version),
         Route("/metrics", partial(_metrics, service)),
         Route(WORKERS + "/run/{model:path}", partial(_run, store), methods=["POST"]),
     ]
@@ -148,6 +150,10 @@ async def _ready(service: Service, request: Request) -> Response:
     if offer.HEADER in request.headers:  # a router's probe, which names no pool while none is ready
         service.standing_offer = _offered(service, request)
     return json_response({"status": "ready", "role": capacity.role, "transfer_port": capacity.transfer_port or None})
+
+
+async def _version(request: Request) -> Response:
+    return json_response({"version": __version__})
 
 
 async def _metrics(service: Service, request: Request) -> Response:

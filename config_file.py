@@ -1,0 +1,43 @@
+"""--config FILE: vLLM's YAML, whose keys are flags."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+MOST_BYTES = 2**20
+
+
+def read_config_file(path: Path) -> list[tuple[str, list[str]]]:
+    """Each key, with its values as they were typed: to YAML, `off` is false and `4.10` is 4.1."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ValueError(f"it is over the limit of {MOST_BYTES // 2**20} MiB")
+        return _items(yaml.SafeLoader(data))
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line} is not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not text in UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def _items(loader: yaml.SafeLoader) -> list[tuple[str, list[str]]]:
+    def text(node: yaml.Node) -> str:
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        return json.dumps(loader.construct_object(node, deep=True), default=str)
+
+    if (root := loader.get_single_node()) is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it must give flags and their values, as in `tensor-parallel-size: 8`")
+    loader.flatten_mapping(root)
+    nodes = {text(key).lstrip("-"): node for key, node in root.value if not node.tag.endswith(":null")}
+    items = {key: node.value if isinstance(node, yaml.SequenceNode) else [node] for key, node in nodes.items()}
+    return [(key, [*map(text, values)]) for key, values in items.items() if values]
