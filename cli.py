@@ -31,6 +31,7 @@ from .server.logs import progress_bar, show_logs
 from .speculative_flags import add_speculative_flags
 
 SWEPT = ("mesh", *PRECISIONS)
+TEMPERATURE = 0.7  # of a chat in the terminal
 
 
 def main() -> None:
@@ -57,7 +58,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add("queue_lease", whole_number(1, 3600), 30, "seconds after which a lost replica's queued items return")
     serve.add_switch("store_responses", "keep /v1/responses' replies in the queue's database, for later turns to name")
     serve.add_list("allowed_media_domains", "hosts from which an image's URL is fetched", nargs="+", metavar="HOST")
-    add_engine_flags(serve, "drafts", "tiers", "serving", "cluster", "role", "pools")
+    add_engine_flags(serve, "prompts", "drafts", "tiers", "serving", "cluster", "role", "pools")
     add_placement_flags(serve)
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
@@ -69,9 +70,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
     chat = Command(commands, "chat", "talk to a model in the terminal", _chat)
     chat.add("system", str, None, "a system message")
-    chat.add("temperature", float, 0.7, "the sampling temperature")
+    chat.add("temperature", float, None, f"for sampling ({TEMPERATURE}, or what --generation-config gives)")
     chat.add("max_tokens", whole_number(1), None, "the longest reply")
-    add_engine_flags(chat, "drafts", "tiers")
+    add_engine_flags(chat, "prompts", "drafts", "tiers")
 
     convert = Command(commands, "convert", "write a checkpoint in another precision, for serve to load", _convert)
     convert.parser.add_argument("source", help="a Hugging Face name or a folder")
@@ -212,8 +213,11 @@ def _chat(arguments: argparse.Namespace) -> None:
     from .server.local import Engine
     from .server.terminal import chat
 
-    engine = Engine(arguments.model, **vars(options_of(arguments)))
-    chat(engine, arguments.system, temperature=arguments.temperature, max_tokens=arguments.max_tokens)
+    options, temperature = options_of(arguments), arguments.temperature
+    if temperature is None and options.generation_config == "off" and not options.override_generation_config:
+        temperature = TEMPERATURE
+    engine = Engine(arguments.model, **vars(options))
+    chat(engine, arguments.system, temperature=temperature, max_tokens=arguments.max_tokens)
 
 
 def _convert(arguments: argparse.Namespace) -> None:
@@ -222,7 +226,7 @@ def _convert(arguments: argparse.Namespace) -> None:
 
     storages = options_of(arguments).storages
     check_destination(arguments.destination)  # before a download
-    source = find_model(arguments.source)
+    source = find_model(arguments.source, arguments.revision)
     fetch_weights(arguments.source, source)
     with progress_bar("Converting") as advance:
         convert(source, arguments.destination, storages, advance)

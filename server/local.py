@@ -50,8 +50,8 @@ class Engine:
             raise ValueError("a prefill or decode pool needs `ascua serve`")
         if checked.host_index:
             follow(str(model), checked)
-        folder = find_model(str(model), may_be_config=checked.random_weights)
-        self._prompter = Prompter(folder, may_lack_tokenizer=checked.random_weights)
+        folder = find_model(str(model), checked.revision, may_be_config=checked.random_weights)
+        self._prompter = Prompter.of(folder, checked)
         hosts = Hosts(checked)
         self._core, _ = start_core(str(model), folder, checked, hosts)
         self._core.scheduler.queue_seconds = math.inf  # a long list of prompts waits its turn

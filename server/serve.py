@@ -67,8 +67,8 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
 
     async def load_and_serve(engine: EngineProcess) -> None:
-        folder = await _in_background(lambda: find_model(model, may_be_config=options.random_weights))
-        prompter = await asyncio.to_thread(Prompter, folder, may_lack_tokenizer=options.random_weights)
+        folder = await _in_background(lambda: find_model(model, options.revision, may_be_config=options.random_weights))
+        prompter = await asyncio.to_thread(Prompter.of, folder, options)
         capacity = await engine.load(model, folder, options)
         print(f"\nAscua is ready at {url}. Try:\n\n{_curl_line(url, prompter.has_template, bool(keys))}\n", flush=True)
         gc.freeze()  # or a full collection walks every module and the vocabulary while streams wait

@@ -49,7 +49,7 @@ def evaluate(model: str, options: Options, study: Study) -> dict[str, Any]:
     given = itertools.product(*(study.variants[name] or ["auto"] for name in PRECISIONS))
     values = given if any(study.variants.values()) else USUAL
     precisions = [dataclasses.replace(options, **dict(zip(PRECISIONS, each, strict=True))) for each in values]
-    folder = find_model(model, may_be_config=options.random_weights)
+    folder = find_model(model, options.revision, may_be_config=options.random_weights)
     prompter = Prompter(folder, may_lack_tokenizer=options.random_weights)
     examples = read_examples(study.data, prompter, study.context, study.limit)
     rows = list(Comparison(model, folder, prompter, examples, study.max_tokens).rows(precisions))

@@ -51,7 +51,7 @@ def sweep(model: str, options: Options, grid: Grid) -> bool:
     values = itertools.product(*(grid.variants[name] or ["auto"] for name in PRECISIONS))
     precisions = [dataclasses.replace(options, **dict(zip(PRECISIONS, each, strict=True))) for each in values]
     given = [dataclasses.replace(options, mesh=mesh) for mesh in grid.variants["mesh"] or [None]]
-    folder = find_model(model, may_be_config=options.random_weights)
+    folder = find_model(model, options.revision, may_be_config=options.random_weights)
     config = with_head(read_config(folder, options.layers), options)
     if not config.head and (options.speculate == "ngram" or options.draft_tokens):
         raise ValueError("a sweep's random prompts have no n-grams to draft from; give --speculate mtp or a draft head")

@@ -12,11 +12,12 @@ from typing import Any, Self
 from ...checkpoints.folder import config_path, read_config, read_json
 from ..engine.kv_cache.prefix import joined_digests
 from ..engine.messages import MAX_STOP_TOKENS, Capacity, Image
+from ..engine.options import Options
 from .answers import answer_of
 from .caller import Caller
 from .constraints import Constraints
 from .conversation import Conversation
-from .defaults import NO_DEFAULTS, Defaults
+from .defaults import NO_DEFAULTS, Defaults, read_defaults
 from .errors import ContextOverflow, InvalidRequest
 from .formats.base import ChatFormat
 from .formats.jinja import TemplateFormat
@@ -29,7 +30,7 @@ from .images.tiles import Placed
 from .parameters import Parameters, Signature
 from .parser import Parser, Start
 from .sampling import Sampling, check_tokens
-from .template import ChatTemplate
+from .template import ChatTemplate, given_template
 from .text import Detokenizer
 from .tokenizer import TOKENIZER_FILES, ByteTokenizer, Tokenizer, load_tokenizer
 
@@ -107,6 +108,12 @@ class Prompter:
 
         self._markers = self._format.markers
         self._tokenizer_folder, self._grammars = "" if is_bare else str(folder.absolute()), dict[int, GrammarCache]()
+
+    @classmethod
+    def of(cls, folder: Path, options: Options) -> Self:
+        source = options.chat_template and given_template(options.chat_template)
+        defaults = read_defaults(folder, options.generation_config, options.override_generation_config)
+        return cls(folder, may_lack_tokenizer=options.random_weights, source=source, defaults=defaults)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the folder for itself, once."""

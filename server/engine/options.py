@@ -1,5 +1,7 @@
 """What an engine can be told at start-up: the flags of `ascua serve`, and the arguments of `ascua.Engine`."""
 
+import contextlib
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -53,6 +55,9 @@ class Options:
         "auto bf16 fp8 int4", "the routed experts, or a dense model's MLPs; auto is as stored", group="weights"
     )
     dense_weights: str = _choice("auto bf16 fp8 int4", "the other large matrices; auto is as stored", group="weights")
+    revision: str | None = _option(
+        str, None, "a branch, tag or commit of a model on Hugging Face (main)", group="weights"
+    )
     kv_dtype: str = _choice("auto bf16 fp8", "the KV cache; auto follows --dtype", "--kv-cache-dtype")
     dtype: str = _choice("auto bf16 float32", "activations; float32 is for parity checks")
     kernels: str = _choice(
@@ -129,6 +134,18 @@ class Options:
         most=MAX_DRAFTS,
     )
 
+    # The first two may be given as paths, and the third as a mapping. All are kept as text.
+    chat_template: Any = _option(str, None, "a Jinja file or text, in place of the checkpoint's", group="prompts")
+    generation_config: Any = _option(
+        str,
+        "off",
+        "auto samples by default as the checkpoint's generation_config.json recommends; or a folder that has one",
+        group="prompts",
+    )
+    override_generation_config: Any = _option(
+        str, None, """defaults that prevail over those, as {"temperature": 0.6}""", group="prompts"
+    )
+
     host_cache_gb: float | None = _option(
         float, None, "host memory that keeps prefixes which the KV pool evicts (none)", group="tiers"
     )
@@ -190,6 +207,10 @@ class Options:
         if self.speculate == "off" and self.draft_tokens:
             raise ValueError("--draft-tokens does nothing with --speculate off")
         object.__setattr__(self, "disk_cache", str(self.disk_cache) if self.disk_cache else None)
+        object.__setattr__(self, "chat_template", str(self.chat_template) if self.chat_template else None)
+        choice = "off" if self.generation_config in (None, "vllm") else str(self.generation_config)
+        object.__setattr__(self, "generation_config", choice)
+        object.__setattr__(self, "override_generation_config", _overrides(self.override_generation_config))
         if self.disk_cache_gb and not self.disk_cache:
             raise ValueError("--disk-cache-gb does nothing without --disk-cache")
         if self.tiers and self.no_prefix_cache:
@@ -247,6 +268,13 @@ FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(Op
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _overrides(given: Any) -> str | None:
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(parsed := json.loads(given) if isinstance(given, str) else given or {}, Mapping):
+            return json.dumps(dict(parsed)) if parsed else None
+    raise ValueError(f"--override-generation-config must be a JSON object, not {given!r}")
 
 
 def _checked(name: str, declared: Flag, value: Any) -> Any:

@@ -29,10 +29,10 @@ def sessions_of(server, among):
 
 
 @contextlib.contextmanager
-def routing(*replicas, keys=(), prefill=()):
+def routing(*replicas, keys=(), prefill=(), **more):
     """A client of a router in this process. Each replica is a URL, or has one; with `prefill`, of a decode pool."""
     urls, prefill = ([getattr(item, "url", item) for item in items] for items in (replicas, prefill))
-    options = RouterOptions("127.0.0.1", 0, list(keys), False, *([[], prefill, urls] if prefill else [urls]))
+    options = RouterOptions("127.0.0.1", 0, list(keys), False, *([[], prefill, urls] if prefill else [urls]), **more)
     started, signals = queue.Queue(), asyncio.Queue()
     running = run(options, signals, lambda url: started.put((url, asyncio.get_running_loop())))
     thread = threading.Thread(target=asyncio.run, args=[running], daemon=True)

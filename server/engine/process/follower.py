@@ -27,7 +27,7 @@ def follow(model: str, options: Options) -> NoReturn:
 
     _on_signals(lambda *_: os._exit(0))  # nothing is lost before the first request
     try:
-        folder = find_model(model, may_be_config=options.random_weights)
+        folder = find_model(model, options.revision, may_be_config=options.random_weights)
         hosts = Hosts(options)
         runner, *_ = start_runner(model, folder, options, hosts)
         _on_signals(count_signal)
