@@ -1,4 +1,4 @@
-"""The page at /. It is one file, and its policy lets it run only its own script and talk only to this server."""
+"""The page at /, sent as one file. Its policy lets it run only its own script and talk only to this server."""
 
 import base64
 import hashlib
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from starlette.responses import HTMLResponse
 
-HTML = Path(__file__).with_name("page.html").read_text("utf-8")
+_PAGE, _MARKDOWN = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.html", "markdown.js"))
+HTML = _PAGE.replace("<script>", f"<script>\n{_MARKDOWN}")
 
 
 def _hash_of(tag: str) -> str:

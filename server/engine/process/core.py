@@ -49,9 +49,10 @@ class EngineCore:
         device: Device,
         announce: Callable[[StepPlan], None] | None = None,
         image_limit: str = NO_TOWER,
+        mesh: str = "",
     ) -> None:
-        """`announce` gives each plan to the other hosts. `image_limit` is Capacity's."""
-        self._image_limit = image_limit
+        """`announce` gives each plan to the other hosts. `image_limit` and `mesh` are Capacity's."""
+        self._image_limit, self._mesh = image_limit, mesh
         self.scheduler, self._device, self._announce = scheduler, device, announce
         self.ask_for_masks: Callable[[list[MaskQuery]], None] = Matchers(self.deliver_masks).ask
         self.expert_load: ExpertLoad | None = None  # to add steps' counts to
@@ -76,6 +77,7 @@ class EngineCore:
             lookahead=limits.lookahead,
             max_patches=limits.images.max_patches if limits.images else 0,
             image_limit=self._image_limit,
+            mesh=self._mesh,
         )
 
     @property

@@ -63,8 +63,9 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
-    core = EngineCore(scheduler, runner, hosts.send_plan, image_limit)
-    core.expert_load = ExpertLoad.of((programs := runner.runners[0].programs).config, programs.layout)
+    programs = runner.runners[0].programs
+    core = EngineCore(scheduler, runner, hosts.send_plan, image_limit, str(programs.layout.mesh))
+    core.expert_load = ExpertLoad.of(programs.config, programs.layout)
     if pools:
         scheduler.connect(pools.lead(scheduler, core.defer))
     if stores:
