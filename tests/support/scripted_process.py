@@ -21,8 +21,10 @@ class ScriptedProcess:
 
 
 @contextlib.contextmanager
-def scripted_processes(folder, count, script=(), **options):
-    command, env = [sys.executable, "-P", "-m", __name__, str(folder), json.dumps([script, options])], with_support()
+def scripted_processes(folder, count, script=(), env=None, **options):
+    """With `env`, they may be of another release."""
+    command = [sys.executable, "-P", "-m", __name__, str(folder), json.dumps([script, options])]
+    env = env or with_support()
     with contextlib.ExitStack() as stack:
         servers = []
         for _ in range(count):
