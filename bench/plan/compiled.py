@@ -1,28 +1,34 @@
 """The programs that `serve` would run, compiled for GPUs that are not here."""
 
 import tempfile
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
+from ...checkpoints.describe import stages_of
 from ...kernels import offline
 from ...kernels.backend import Kernels
+from ...model.decoder import Decoder
+from ...server.engine.plan import Limits
 from ...server.engine.planner.machine import Machine
 from ...server.engine.planner.memory import size_of
 from ...server.engine.planner.meshes import Candidate
 from ...server.engine.runner.compiling import Compiler, Program
 from ...server.engine.runner.programs import Programs
-from ...sharding.devices import Devices
+from ...sharding.devices import Devices, devices_of_stages
+from ...sharding.link import Link
 from .collectives import collectives_of
 from .launches import launches_of, submissions_of
 
 Json = dict[str, Any]
+Collect = Callable[[Compiler, int], dict[str, Program]]
 
 OF_HEAD = ("extend_head", "draft")
-EVERY_STEP = ("forward", "logits", "draw", *OF_HEAD)  # the other programs run only if a request asks for them
+EVERY_STEP = ("relay", "forward", "logits", "draw", *OF_HEAD)  # the other programs run only if a request asks for them
 
 
 class AbsentReplica:
@@ -32,30 +38,51 @@ class AbsentReplica:
         if missing := offline.missing_packages():
             raise ValueError(f"--compile needs {' and '.join(missing)}, which the test extra installs")
         self.limits, self._layers = candidate.footprint.limits, len(candidate.decoder.config.layers)
-        drafter, tower, images = candidate.decoder.drafter, candidate.decoder.tower, self.limits.images
-        self._unread_bytes = sum(size_of(nnx.state(each)) for each in (drafter, tower) if each)
-        self._unread_bytes += size_of(tower.shapes(images.max_patches, images.block, 0)) if tower and images else 0
         absent = offline.absent_devices(gpu, machine.devices // machine.per_host, machine.per_host)
-        self._compiler = Compiler(Programs(candidate.decoder, kernels, self.limits), Devices(absent, candidate.mesh.dp))
+        devices = devices_of_stages(absent, candidate.mesh)
+        self._stages = [
+            _Stage(decoder, kernels, self.limits, own, before)
+            for decoder, own, before in zip(stages_of(candidate.decoder), devices, [None, *devices], strict=False)
+        ]
 
     def decode(self, tokens: int, only: Container[str] | None = None) -> Json:
         """A step of so many streams and drafts on each rank: with every stage of sampling, or `only` some programs."""
-        programs = self._compiler.decode_step(self._bucket(tokens))
-        return self._step({name: each for name, each in programs.items() if only is None or name in only}, tokens)
+        return self._step(Compiler.decode_step, tokens, only)
 
     def prefill(self, tokens: int) -> Json:
         """The forward pass for so many tokens on each rank, and a draft head's."""
-        programs = self._compiler.prefill_step(self._bucket(tokens))
-        return self._step({name: each for name, each in programs.items() if name in EVERY_STEP}, tokens)
+        return self._step(Compiler.prefill_step, tokens, EVERY_STEP)
 
     def encoding(self) -> dict[str, int]:
         """The temporary bytes of each of the tower's programs."""
-        return {name: _compile(each)[0].temporary_bytes for name, each in self._compiler.encoding_step().items()}
+        programs = self._stages[0].compiler.encoding_step()
+        return {name: _compile(each)[0].temporary_bytes for name, each in programs.items()}
 
-    def _bucket(self, tokens: int) -> int:
-        return next(bucket for bucket in self.limits.token_buckets if bucket >= min(tokens, self.limits.step_tokens))
+    def _step(self, collect: Collect, tokens: int, only: Container[str] | None) -> Json:
+        """Counts are of all a pipeline's stages together, and bytes of the one that has the most."""
+        bucket = next(size for size in self.limits.token_buckets if size >= min(tokens, self.limits.step_tokens))
+        stages = [stage.step(collect, bucket, only) for stage in self._stages]
+        step: Json = {"tokens": bucket * self.limits.ranks}
+        for key, first in stages[0].items():
+            values = [each[key] for each in stages]
+            step[key] = max(values) if isinstance(first, int) else sum(values[1:], first)
+        return step | {"launches_per_layer": step["launches_by_program"]["forward"] / self._layers}
 
-    def _step(self, programs: dict[str, Program], tokens: int) -> Json:
+
+class _Stage:
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, limits: Limits, own: Devices, before: Devices | None
+    ) -> None:
+        drafter, tower, images = decoder.drafter, decoder.tower, limits.images
+        self._unread_bytes = sum(size_of(nnx.state(each)) for each in (drafter, tower) if each)
+        self._unread_bytes += size_of(tower.shapes(images.max_patches, images.block, 0)) if tower and images else 0
+        self._programs, self._link = Programs(decoder, kernels, limits), before and Link(before, own)
+        self.compiler = Compiler(self._programs, own)
+
+    def step(self, collect: Collect, bucket: int, only: Container[str] | None) -> Json:
+        programs = {name: each for name, each in collect(self.compiler, bucket).items() if only is None or name in only}
+        if self._link:
+            programs["relay"] = self._link.send, (self._link.shapes(self._programs.relay_shapes(bucket)),)
         compiled = {name: _compile(program) for name, program in programs.items()}
         reports = {name: report for name, (report, _) in compiled.items()}
         texts = {name: report.program.as_text() or "" for name, report in reports.items()}
@@ -67,14 +94,14 @@ class AbsentReplica:
         # A program's arguments are only those that it uses, so the forward pass lacks the head's and the tower's.
         kept = memory.argument_size_in_bytes + self._unread_bytes + made
         return {
-            "tokens": self._bucket(tokens) * self.limits.ranks,
             "temp_bytes_per_gpu": temporary,
             "in_place_bytes_per_gpu": memory.alias_size_in_bytes,
             "total_bytes_per_gpu": kept + temporary,
-            "launches_per_layer": counts["forward"] / self._layers,
-            "launches_by_program": counts,
-            "submissions": {name: submissions for name, (_, submissions) in compiled.items()},
-            "collectives": [vars(each) for each in collectives_of(texts["forward"])],
+            "launches_by_program": Counter(counts),
+            "submissions": Counter({name: submissions for name, (_, submissions) in compiled.items()}),
+            "collectives": [
+                vars(each) for name in ("forward", "relay") if name in texts for each in collectives_of(texts[name])
+            ],
             "kernels": [vars(each) for report in of_model for each in report.kernels],
             "launches": [vars(each) for each in launches["forward"]],
         }
