@@ -17,7 +17,7 @@ from ..mosaic import WGMMA_ROWS, Interpret, Ref, Ring
 from ..weights import Format, Weights
 from . import Groups, unfused
 from .activation import Activation
-from .hopper_consumer import WIDE_ROWS, Consumer
+from .hopper_consumer import Consumer
 from .hopper_fp8 import quantise_rows
 from .hopper_gather import GATHERED_COLUMNS, GATHERED_ROWS
 from .hopper_loader import Loader, Operands, allocate_stages
@@ -27,6 +27,7 @@ from .hopper_visits import ROW_ALIGNMENT, DenseVisits, Visits, list_visits, tile
 from .hopper_weights import BYTE_SCALES, WEIGHTS_PER_WORD
 from .hopper_work import Form, Work
 
+TRADING_ROWS = 64  # with tiles of so many, consumers take registers from the loader, or some would spill
 LOADER_REGISTERS = 32  # for each thread. Five warpgroups start with 96, and three with 168.
 CONSUMER_REGISTERS = {(MOST_CONSUMERS, False): 112, (FP8_CONSUMERS, True): 232}  # by their number, and has_fp8_rows
 
@@ -121,7 +122,7 @@ def _kernel(
     buffers: Buffers,
 ) -> None:
     work = Work.of(form, tiles, visits)
-    registers = tiles.rows >= WIDE_ROWS and CONSUMER_REGISTERS.get((tiles.consumers, tiles.has_fp8_rows))
+    registers = tiles.rows >= TRADING_ROWS and CONSUMER_REGISTERS.get((tiles.consumers, tiles.has_fp8_rows))
 
     def load() -> None:
         if registers:

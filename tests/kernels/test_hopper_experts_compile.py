@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct as Shape
 from ascua.kernels import hopper, offline
 from ascua.kernels.grouped_matmul import Groups
 from ascua.kernels.grouped_matmul.activation import SWIGLU, Activation
-from ascua.kernels.grouped_matmul.hopper_consumer import WIDE_ROWS
+from ascua.kernels.grouped_matmul.hopper import TRADING_ROWS
 from ascua.kernels.grouped_matmul.hopper_plan import choose_tiles
 from ascua.kernels.grouped_matmul.hopper_results import BUFFERS
 from ascua.kernels.mosaic import SMS
@@ -39,6 +39,7 @@ OTHER_MATRICES = {
     "k3 tp=32 gate+up": (92, 896, 16, 192, 3584),
     "k3 tp=32 down": (92, 896, 16, 3584, 96),
     "flash gate+up": (42, 288, 8, 1024, 4096),
+    "flash ep=2 gate+up": (42, 144, 8, 1024, 4096),
     "flash down": (42, 288, 8, 4096, 512),
     "flash dense gate+up": (3, 1, 1, 6144, 4096),
     "granite down": (24, 32, 8, 1024, 512),
@@ -61,11 +62,17 @@ FP4_MATMULS = [
     *(
         (name, tokens, "nvfp4" if "flash" in name else "mxfp4")
         for name in OTHER_MATRICES
-        if name.startswith(("k3", "flash"))
+        if name.startswith(("k3", "flash")) and "ep=" not in name
         for tokens in TOKENS
     ),
     ("smallest", 1, "mxfp4"),
     ("narrow", 100, "nvfp4"),
+]
+TILES_OF_64_ROWS = [  # the first would spill if it did not trade registers
+    ("flash ep=2 gate+up", 256, "fp8"),
+    *(("flash ep=2 gate+up", 256, format) for format in ("plain", "int4", "nvfp4", "mxfp4")),
+    *(("flash down", 512, format) for format in (*FORMATS, "nvfp4", "mxfp4")),
+    *(("glm head", 64, format) for format in ("plain", "int4")),
 ]
 ACTIVATIONS = {"k3": Activation(bounds=(4, 25)), "flash": Activation(limit=10)}
 
@@ -75,7 +82,9 @@ def stack(layers, groups, n, k, format):
     return jax.eval_shape(KERNELS.arrange, Weights.abstract((layers, groups, n, k), storage))
 
 
-@pytest.mark.parametrize(("name", "tokens", "format"), [*sampled(MATMULS, 7), *sampled(FP4_MATMULS, 20)])
+@pytest.mark.parametrize(
+    ("name", "tokens", "format"), [*sampled(MATMULS, 7), *sampled(FP4_MATMULS, 20), *sampled(TILES_OF_64_ROWS, 20)]
+)
 def test_matmul(name, tokens, format):
     layers, groups, copies, n, k = (MATRICES | OTHER_MATRICES)[name]
     m, weights = tokens * copies, stack(layers, groups, n, k, format)
@@ -93,7 +102,7 @@ def test_matmul(name, tokens, format):
 
     (kernel,) = report.kernels
     # Five warpgroups trade registers. If they started with fewer than they share out, one would wait for ever.
-    assert tiles.outputs < 256 or tiles.rows < WIDE_ROWS or kernel.registers == 96
+    assert tiles.outputs < 256 or tiles.rows < TRADING_ROWS or kernel.registers == 96
     assert not tiles.has_fp8_rows or kernel.registers == 168  # and so do three
     parts = 4 * BUFFERS * tiles.blocks * tiles.outputs * tiles.rows
     rounded_rows = (m + tokens) * k * (1 + 4 / 128) * tiles.has_fp8_rows
