@@ -25,7 +25,7 @@ class Arrived(NamedTuple):
 
     rows: Any  # a tree of [R, ...], like the one that was sent
     shares: jax.Array  # [R, per token]
-    chosen: jax.Array  # [R, per token]: slots, as `own_slots` counts them; -1 in a row that is padding
+    chosen: jax.Array  # [R, per token]: slots, as `own_slots` counts them; others' slots and -1 are passed over
     # Takes this device's part of each result, [R, N]. Gives the sum of all devices' parts, for the rows that it sent.
     back: Callable[[jax.Array], jax.Array]
 
@@ -52,6 +52,8 @@ class Exchange(ABC):
         self.size = -(-tokens // layout.mesh.tp) if self.is_stretched else tokens  # of this device's rows
         self._first = lax.axis_index("tp") * self.size if self.is_stretched else 0
         self.count = jnp.clip(count - self._first, 0, self.size) if self.is_stretched else count  # that are no padding
+        # Its place among the devices. Without the barrier, XLA would ask for it again in every layer.
+        self.index = lax.optimization_barrier(lax.axis_index(self.split.spans)) if self.split.spans else 0
         # By these, rows take turns among an expert's copies.
         self.turns = jnp.arange(self.size) + self._first + (lax.axis_index("dp") if layout.mesh.dp > 1 else 0)
 

@@ -23,7 +23,7 @@ LAUNCHES, SUBMISSIONS = 16, 5  # of a layer, as compiled
 class Dispatch(Exchange):
     def send(self, rows: Any, shares: jax.Array, chosen: jax.Array) -> Arrived:
         axes, size, devices = self.split.spans, self.size, self.split.ways
-        own, most = lax.axis_index(axes), _most_devices(devices, self.slots.split.ways, chosen.shape[1])
+        own, most = self.index, _most_devices(devices, self.slots.split.ways, chosen.shape[1])
         shares, chosen = (lax.all_gather(each, axes) for each in (shares, chosen))
         owners = jnp.array(owners_of(self.split, self.slots))
         goes = ((chosen // self.slots.share)[..., None] == owners).any(axis=2)  # [from, row, to]
@@ -32,7 +32,7 @@ class Dispatch(Exchange):
 
         places = jnp.where(goes[own], sent_at[own] + _before(goes[own], axis=0), -1)
         places = jnp.sort(places, axis=1)[:, devices - most :]  # [row, most], in this device's buffer
-        sources = _put(jnp.zeros(size * most, jnp.int32), places, jnp.indices(places.shape)[0])
+        sources = jnp.argsort(~goes[own].T.ravel(), stable=True)[: size * most] % size
         out = Slices(sent_at[own], sizes[own], got_at[own], sizes[:, own])
         home = Slices(got_at[:, own], sizes[:, own], sent_at[:, own], sizes[own])
         arrived = jax.tree.map(lambda each: ragged_all_to_all(each[sources], devices * size, out, axes, size), rows)
@@ -41,10 +41,8 @@ class Dispatch(Exchange):
             return add_rows(ragged_all_to_all(parts, size * most, home, axes, size), places).astype(parts.dtype)
 
         comes, shares, chosen = (lax.collapse(each, 0, 2) for each in (goes[..., own], shares, chosen))
-        order = jnp.where(comes, _before(comes, axis=0), -1)
-        return Arrived(
-            arrived, _put(jnp.zeros_like(shares), order, shares), _put(jnp.full_like(chosen, -1), order, chosen), back
-        )
+        order = jnp.argsort(~comes, stable=True)  # the others come last, and have chosen no slot of this device
+        return Arrived(arrived, shares[order], chosen[order], back)
 
     @classmethod
     def traffic(cls, routing: Routing, layout: Layout, rows: float, row_bytes: int) -> Traffic:
@@ -64,8 +62,3 @@ def _most_devices(devices: int, owners: int, per_token: int) -> int:
 
 def _before(counts: jax.Array, axis: int) -> jax.Array:
     return jnp.cumsum(counts, axis, jnp.int32) - counts
-
-
-def _put(target: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
-    """Those whose place is -1 go nowhere."""
-    return target.at[places].set(values, mode="drop", wrap_negative_indices=False)

@@ -1,17 +1,21 @@
 """Each strategy alone. `vmap` stands in for the devices, so that there can be 32."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+from ascua.kernels import cpu
 from ascua.model.config import Routing
 from ascua.model.dispatch import STRATEGIES, all_to_all
 from ascua.model.exchange import strategy_of
 from ascua.sharding.layout import Layout
 from ascua.sharding.mesh import Mesh
 from ascua.sharding.ragged import emulated
+from support import releases, shapes
 
 KIMI, ROWS, WIDTH = Routing(384, 8, 2048), 16, 7168
 
@@ -39,10 +43,11 @@ def exchange(monkeypatch, layout, chosen, width):
     monkeypatch.setattr(lax, "all_gather", counting(lax.all_gather, devices - 1))
     monkeypatch.setattr(lax, "psum_scatter", counting(lax.psum_scatter, 1 - 1 / devices))
     rows = np.random.default_rng(0).random((devices, ROWS, width), np.float32)
-    found = jax.jit(jax.vmap(device, axis_name="dp"))(rows, chosen)
+    rank = jax.vmap(device, axis_name="tp")
+    found = jax.jit(jax.vmap(rank, axis_name="dp"))(rows[:, None], chosen[:, None])
     monkeypatch.undo()
-    np.testing.assert_allclose(found[0], rows * np.maximum(chosen, 0).sum(axis=2, keepdims=True), rtol=1e-5)
-    return np.asarray(found[1])
+    np.testing.assert_allclose(found[0][:, 0], rows * np.maximum(chosen, 0).sum(axis=2, keepdims=True), rtol=1e-5)
+    return np.asarray(found[1][:, 0])
 
 
 def at_random(devices):
@@ -74,3 +79,12 @@ def test_the_emulation_gives_the_result_of_the_example_in_jaxs_manual():
     given = [[1, 2, 2], [3, 4, 0]], [[0] * 4] * 2, [[0, 1]] * 2, [[1, 2], [1, 1]], [[0, 0], [1, 2]], [[1, 1], [2, 1]]
     run = jax.vmap(lambda *own: emulated(*own, axis_name=("dp",), longest=3), axis_name="dp")
     assert jax.jit(run)(*map(np.array, given)).tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
+
+
+def test_a_profile_would_name_the_parts_of_a_step(tmp_path):
+    """test_full_size_dispatch.py has the collectives."""
+    _, decoder = shapes.describe(tmp_path, releases.KIMI, kernels := cpu.kernels())
+    step, arguments = shapes.forward_step(decoder, kernels, shapes.limits_of(decoder, kv_tokens=64), 1)
+    names = re.findall(r'op_name="([^"]*)"', jax.jit(step).lower(*arguments).compile().as_text() or "")
+    scopes = {scope for name in names for scope in name.split("/")[:-1]}
+    assert scopes >= {"embedding", "attention", "mlp", "routing", "experts", "shared_expert", "combine"}

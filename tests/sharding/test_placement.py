@@ -91,7 +91,7 @@ def test_a_file_that_does_not_fit_is_refused_by_name(tmp_path, layers, options, 
     ("options", "reason"),
     [
         ({"expert_placement": "absent.json"}, "absent.json: No such file"),
-        ({"redundant_experts": 1}, "does not divide the model's 5 experts, with 1 redundant|several devices"),
+        ({"redundant_experts": 1, "mesh": "dp=4,ep=4"}, "does not divide the model's 5 experts, with 1 redundant"),
         ({"redundant_experts": 2, "mesh": "dp=4,ep=1"}, "--redundant-experts 2: it needs experts on several devices"),
         ({"redundant_experts": 16, "mesh": "dp=4,ep=4"}, "more than a copy of all 4 on every device"),
         ({"dispatch": "all-to-all", "mesh": "dp=4,ep=1"}, "all-to-all needs experts on several devices.*ep=2"),
