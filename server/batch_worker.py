@@ -22,6 +22,7 @@ from .chat.caller import Caller
 from .chat.completion import Collector
 from .chat.errors import InvalidRequest
 from .http.errors import as_api_error
+from .http.record import Record, this_record
 from .http.service import Service
 from .queue import batches, leases, responses
 from .queue.batches import Result
@@ -133,7 +134,7 @@ class BatchWorker:
     async def _work(self, item: Item, others: list[asyncio.Task[None]]) -> None:
         service, counts_as_try = self._service, True
         try:
-            result = await self._generate(item, others)
+            result = await self._observed(item, others)
             if result:
                 is_first = await self._insist(leases.finish, item.key, result)
                 service.metrics.queue_items[
@@ -146,6 +147,16 @@ class BatchWorker:
         service.metrics.queue_items["handed_back"] += 1
         with contextlib.suppress(Unavailable):  # its lease will expire
             await self._database.call(leases.hand_back, self._worker, item.key, counts_as_try)
+
+    async def _observed(self, item: Item, others: list[asyncio.Task[None]]) -> Result | None:
+        (batch, position), result = item.key, None
+        record = Record(f"{batch}:{position}", "QUEUED", item.endpoint, account=item.account, more={"try": item.tries})
+        with self._service.observer.watching(record, {}):
+            try:
+                return (result := await self._generate(item, others))
+            finally:
+                record.status = result.status if result else record.outcome
+                record.summary.ended = record.summary.ended if result else "handed_back"
 
     async def _generate(self, item: Item, others: list[asyncio.Task[None]]) -> Result | None:
         """None if it may yet succeed."""
@@ -160,6 +171,7 @@ class BatchWorker:
             while not stream.is_over:
                 collector.add(taken := await stream.take(STARVED_SECONDS))
                 if not taken and service.metrics.stats.live_busy > SATURATED:
+                    this_record().note_error(503, f"It had no token for {STARVED_SECONDS:.0f} s beside live requests.")
                     raise _Starved
             generation = stream.generation
             reply = call.reply(generation, item.model, StreamOptions())
@@ -173,7 +185,7 @@ class BatchWorker:
         except _Starved:
             raise
         except Exception as error:
-            failure = as_api_error(error)
+            (failure := as_api_error(error)).note()
             return None if failure.status == 503 else Result(failure.status, msgspec.json.encode(failure.body()))
         finally:
             if stream:

@@ -66,7 +66,7 @@ def _answer(seconds: float, job: Callable[..., Any], arguments: tuple[Any, ...])
     try:
         answer = job(*arguments), None
     except Exception as error:
-        error.add_note(traceback.format_exc())  # pickling drops it
+        vars(error)["helper_frames"] = "".join(traceback.format_tb(error.__traceback__))  # pickling drops them
         answer = None, error.with_traceback(None)
     signal.setitimer(signal.ITIMER_REAL, 0)
     pickle.dump(answer, sys.stdout.buffer)
@@ -75,7 +75,8 @@ def _answer(seconds: float, job: Callable[..., Any], arguments: tuple[Any, ...])
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which systemd and Slurm send to every process
-    logging.disable()  # the server logs what is raised
+    logging.captureWarnings(True)
+    logging.disable()  # the server logs what is raised, and a library's warning may quote the request
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             _answer(*pickle.load(sys.stdin.buffer))

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 import hypercorn.asyncio
 
@@ -28,6 +29,7 @@ from .http.connections import HttpConfig
 from .http.cors import cors
 from .http.draining import GOODBYE_SECONDS, drain
 from .http.listening import allow_many_sockets, http_config, listen, url_of
+from .http.observer import Observer
 from .http.options import HttpOptions
 from .http.service import Loaded, Service
 
@@ -49,15 +51,20 @@ class ServerOptions(HttpOptions):
     queue_lease: int
     allowed_media_domains: Sequence[str] = ()
     store_responses: bool = False
+    operator_key: Sequence[str] = ()
+    profile_dir: Path = Path("profiles")
+    metrics_by_account: bool = False
 
 
 async def serve(model: str, options: Options, server: ServerOptions, worker: Sequence[str] = WORKER) -> None:
     """Returns once a signal has drained the server. Raises if it cannot start, or if its engine dies."""
     allow_many_sockets()
-    keys, allowing = Keys(server.api_key), cors(server)
+    keys, allowing = Keys(server.api_key, server.operator_key), cors(server)
+    role = "" if options.role == "both" else options.role
+    observer = Observer(keys, server.otlp_traces_endpoint, role, server.metrics_by_account)
     secret = b"" if options.role == "both" else read_secret(os.environ)
     names = list(dict.fromkeys([*server.served_name, model]))
-    service = Service(names, server.max_waiting, secret, server.allowed_media_domains)
+    service = Service(names, server.max_waiting, secret, server.allowed_media_domains, observer)
     responses, pulls = ResponseStore(server.queue, is_on=server.store_responses), options.role != "prefill"
     store, batch_worker = open_queue(service, responses, server.queue, server.queue_lease, pulls=pulls)
     listener = listen(server.host, server.port, beyond_loopback=bool(keys) or server.allow_no_key)
@@ -70,6 +77,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
         folder = await _in_background(lambda: find_model(model, options.revision, may_be_config=options.random_weights))
         prompter = await asyncio.to_thread(Prompter.of, folder, options)
         capacity = await engine.load(model, folder, options)
+        log.info("Ready")
         print(f"\nAscua is ready at {url}. Try:\n\n{_curl_line(url, prompter.has_template, bool(keys))}\n", flush=True)
         gc.freeze()  # or a full collection walks every module and the vocabulary while streams wait
         watching = asyncio.create_task(engine.watch(service.note_silence))
@@ -80,7 +88,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
             watching.cancel()
 
     closed = asyncio.Event()
-    app = allowing(create_app(service, keys, store, responses))
+    app = allowing(create_app(service, keys, store, responses, server.profile_dir.absolute()))
     http = asyncio.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
     log.info("Listening at %s, and loading %s", url, model)
     engine = await EngineProcess.spawn(worker)
@@ -103,6 +111,7 @@ async def serve(model: str, options: Options, server: ServerOptions, worker: Seq
         closed.set()
         await asyncio.wait([http], timeout=GOODBYE_SECONDS)
         await responses.flush()
+        await observer.close()
 
 
 async def _drain(service: Service, engine: EngineProcess, config: HttpConfig, signals: list[int]) -> None:

@@ -113,7 +113,7 @@ class Constraints:
         try:
             rules = self.syntax.tool_rule(rule, name, schema, self._token)
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise InvalidRequest(f"The schema of {name} in tools cannot be enforced: {error}.", "tools") from error
+            raise InvalidRequest(f"A schema in tools cannot be enforced: in {name}, {error}.", "tools") from error
         if len(rules) > room:
             raise InvalidRequest(f"The grammar of tools is over the limit of {MAX_RULES_BYTES // 2**20} MiB.", "tools")
         return rules

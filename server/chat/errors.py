@@ -6,7 +6,10 @@ MOST_CHARACTERS = 2000  # of a message, which may quote the request
 
 
 class InvalidRequest(ValueError):
-    """The caller's mistake. `param` names the field, where one is to blame."""
+    """The caller's mistake. `param` names the field, where one is to blame.
+
+    The log has the message up to its first colon or quotation mark, so the request's own words must come after one.
+    """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message[:MOST_CHARACTERS])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -31,8 +32,8 @@ from ..api.workers import WORKERS_CHAT
 from ..chat.caller import Caller
 from ..chat.conversation import Json
 from ..chat.errors import ContextOverflow, GenerationError, InvalidRequest
-from . import offer
-from .access import with_ids
+from . import offer, operator_routes
+from .access import observed
 from .auth import AuthMiddleware, Keys
 from .errors import WORKERS_PREFIX, ApiError, as_api_error, json_response, resolve_name
 from .journal import Recorder, read_journal
@@ -45,7 +46,9 @@ WORKERS = WORKERS_PREFIX + "accounts/{account}/ai"
 STARTED = int(time.time())
 
 
-def create_app(service: Service, keys: Keys, store: BatchStore, responses: ResponseStore) -> ASGIApp:
+def create_app(
+    service: Service, keys: Keys, store: BatchStore, responses: ResponseStore, profile_dir: Path = Path()
+) -> ASGIApp:
     answer = partial(_answer, service, responses)
     routes = [
         Route("/", _page),
@@ -57,6 +60,7 @@ def create_app(service: Service, keys: Keys, store: BatchStore, responses: Respo
         Route("/version", _version),
         Route("/metrics", partial(_metrics, service)),
         Route(WORKERS + "/run/{model:path}", partial(_run, store), methods=["POST"]),
+        *operator_routes.routes(service, profile_dir),
     ]
     for v1, chat in ("/v1", CHAT), (WORKERS + "/v1", WORKERS_CHAT):
         routes += [
@@ -72,7 +76,7 @@ def create_app(service: Service, keys: Keys, store: BatchStore, responses: Respo
         ]
     expected = (ApiError, InvalidRequest, GenerationError, HTTPException)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((*expected, Exception), _error))
-    return with_ids(AuthMiddleware(app, keys, takes_tickets=True))
+    return observed(AuthMiddleware(app, keys, takes_tickets=True), service.observer)
 
 
 async def _run(store: BatchStore, request: Request) -> Response | Responder:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import io
+import re
 from collections.abc import Iterable
 
 from starlette.requests import ClientDisconnect, Request
@@ -18,17 +19,25 @@ MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
 MAX_DRAINED_BYTES = 3 * MAX_BODY_BYTES
 BODY_SECONDS = 120.0
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/version")
+OPERATOR_PATHS = ("/reset_prefix_cache", "/start_profile", "/stop_profile")
+OPERATOR = "key/operator"
+PLAIN_NAME, MOST_NAMES = re.compile(r"[\w.@-]{0,64}", re.ASCII), 10_000  # of the accounts that only paths name
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        """Each is KEY, for any account, or ACCOUNT:KEY. With none, every request passes."""
+    def __init__(self, keys: Iterable[str], operator_keys: Iterable[str] = ()) -> None:
+        """Each is KEY, for any account, or ACCOUNT:KEY. With none, every request passes, but for an operator's."""
+        self._operators = [key.encode() for key in operator_keys]
+        if not all(key and key == key.strip() for key in self._operators):
+            raise ValueError("--operator-key must not be empty, or begin or end with a space")
+        self._names = {_digest(OPERATOR): OPERATOR}
         self._accounts: list[tuple[bytes, str]] = []
-        for item in keys:
+        for number, item in enumerate(keys, 1):
             account, _, key = item.rpartition(":")
             if not key or key != key.strip():
                 raise ValueError("--api-key must not be empty, or begin or end with a space")
             self._accounts.append((key.encode(), account))
+            self._names[_digest(account or _own_account(key.encode()))] = account or f"key/{number}"
 
     def __bool__(self) -> bool:
         return bool(self._accounts)
@@ -36,16 +45,44 @@ class Keys:
     def admit(self, authorization: str, path: str) -> str | ApiError:
         """The account that the request acts for: the one in its path, or else its key's."""
         named = path.removeprefix(f"{WORKERS_PREFIX}accounts/").partition("/")[0]  # empty on other routes
+        scheme, _, given = authorization.encode("latin-1").partition(b" ")
+        if path in OPERATOR_PATHS:
+            return self._admit_operator(given.strip() if scheme.lower() == b"bearer" else b"")
         if not self._accounts or path in OPEN_PATHS:
             return named
-        scheme, _, given = authorization.encode("latin-1").partition(b" ")
         accounts = {account for key, account in self._accounts if hmac.compare_digest(key, given.strip())}
         if scheme.lower() != b"bearer" or not accounts:
             return ApiError(401, "Send a valid key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
         if named and not accounts & {named, ""}:
             return ApiError(403, "This key belongs to another account.")
-        # A key without an account is one in itself. No path can name that one, as it has a slash.
-        return named or min(accounts) or f"key/{hashlib.sha256(given.strip()).hexdigest()[:32]}"
+        return named or min(accounts) or _own_account(given.strip())
+
+    def identify(self, account: str) -> str:
+        """The digest under which its pages, batches and responses are kept."""
+        digest = _digest(account)
+        if len(self._names) < MOST_NAMES and PLAIN_NAME.fullmatch(account):
+            self._names[digest] = account
+        return digest
+
+    def name_of(self, digest: str) -> str:
+        """For logs and metrics, where nothing may tell of a key."""
+        return self._names.get(digest, f"sha256/{digest[:12]}")
+
+    def _admit_operator(self, given: bytes) -> str | ApiError:
+        if not self._operators:
+            return ApiError(403, "Send this route straight to a replica that was started with an --operator-key.")
+        if any(hmac.compare_digest(key, given) for key in self._operators):
+            return OPERATOR
+        return ApiError(403 if given else 401, "This route needs an --operator-key, as a bearer key.")
+
+
+def _own_account(key: bytes) -> str:
+    """A key without an account is one in itself. No path can name that one, as it has a slash."""
+    return f"key/{hashlib.sha256(key).hexdigest()[:32]}"
+
+
+def _digest(account: str) -> str:
+    return hashlib.sha256(account.encode(errors="surrogatepass")).hexdigest()  # a path can hold any text at all
 
 
 class AuthMiddleware:
@@ -64,8 +101,8 @@ class AuthMiddleware:
         if isinstance(account, ApiError) and "x-api-key" in request.headers:  # as Anthropic's clients send it
             account = self._keys.admit(keys[1], scope["path"])
         refusal = account if isinstance(account, ApiError) else None
-        if isinstance(account, str):  # a path can hold any text at all
-            scope["account"] = hashlib.sha256(account.encode(errors="surrogatepass")).hexdigest()
+        if isinstance(account, str):
+            scope["account"] = self._keys.identify(account)
         most = MAX_UPLOAD_BYTES if scope["path"].endswith("/v1/files") else MAX_BODY_BYTES
         ticket = Ticket.read(request.headers) if self._takes_tickets else None
         ahead, body = ticket.journal_bytes if ticket else 0, None

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from ..api.encoding import encode_events
 from ..chat.errors import GenerationError, InvalidRequest
+from .record import this_record
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,13 @@ class ApiError(Exception):
         kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
+    def note(self) -> None:
+        """As how the current request ended."""
+        this_record().note_error(self.status, self.message, self.code)
+
     def event(self, path: str) -> bytes:
         """The last of a stream that has failed. No [DONE] follows it, which is all that some clients notice."""
+        self.note()
         if "/v1/messages" in path:
             return b"".join(encode_events([self._for_anthropic()], named=True))
         if path.endswith("/v1/responses"):  # Codex reads `response`, and OpenAI's SDK raises on `error`
@@ -40,6 +46,7 @@ class ApiError(Exception):
         return b"".join(encode_events([self.body()]))
 
     def response(self, path: str) -> Response:
+        self.note()
         status, body = self.status, self.body()
         if "/v1/messages" in path:
             body = self._for_anthropic()

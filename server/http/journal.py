@@ -7,6 +7,8 @@ the request again with the journal ahead of the body, which a replica that knows
     write    events OPEN state entries CLOSE
     entry    [choice, [token, ...], checksum, cached tokens] and a newline
 
+A stream that has ended has one more note, with a `Summary` for the router's log. Any other response has it in HEADER.
+
 Nothing here is signed. A ticket counts only if `Connection` names it, so no proxy that obeys HTTP lets a client's
 through, and one that is forged gives its sender only a reply that begins with tokens of their choosing.
 """
@@ -21,6 +23,7 @@ from starlette.datastructures import Headers
 from ..chat.completion import Completion, Progress
 from ..chat.errors import InvalidRequest
 from ..chat.sampling import Count
+from .record import Summary
 
 HEADER, VERSION = "x-ascua-journal", "1"  # a stream that has notes answers with the version alone
 MAX_JOURNAL_BYTES = 32 * 2**20
@@ -74,6 +77,10 @@ class Recorder:
     def note(self, state: bytes) -> bytes:
         entries, self._entries = self._entries, []
         return b"".join([OPEN, state, _encode_entries(entries), CLOSE])
+
+
+def last_note(summary: Summary) -> bytes:
+    return b"".join([OPEN, ENDED, msgspec.json.encode(summary), CLOSE])
 
 
 def read_journal(journal: bytes) -> dict[int, Progress]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import logging
 import resource
 import socket
 import sys
@@ -20,7 +21,7 @@ def http_config(listener: socket.socket, options: HttpOptions = HttpOptions()) -
     config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
     config.keep_alive_timeout = 620  # longer than load balancers keep an idle connection
     config.keep_alive_max_requests = sys.maxsize  # at the limit, Hypercorn cuts HTTP/2 streams in flight
-    config.loglevel, config.include_server_header = "WARNING", False
+    config.errorlog, config.include_server_header = logging.getLogger("hypercorn.error"), False
     return config
 
 

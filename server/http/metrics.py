@@ -4,14 +4,14 @@ import bisect
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from ..engine.messages import Capacity, Output, Stats
+from ..engine.messages import Capacity, Output, Stats, StepTime
 
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
 TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
@@ -25,6 +25,7 @@ HISTOGRAMS = {
     "request_decode_time_seconds": "From the first token to the last",
     "request_prompt_tokens": "Tokens in a prompt",
     "request_generation_tokens": "Tokens in a reply",
+    "iteration_tokens_total": "Tokens in a step",
 }
 
 
@@ -57,7 +58,8 @@ class Histogram:
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, is_ready: Callable[[], bool]) -> None:
+        self._is_ready = is_ready
         self.stats = Stats()
         self.capacity: Capacity | None = None
         self.queue_depth, self.is_queue_up = 0, False
@@ -71,6 +73,16 @@ class Metrics:
         )
         self._histograms = {name: Histogram(SECONDS if name.endswith("seconds") else TOKENS) for name in HISTOGRAMS}
         self._observe = {name: histogram.observe for name, histogram in self._histograms.items()}
+        self._step_seconds = {kind: Histogram(SECONDS) for kind in ("decode", "prefill")}
+
+    @property
+    def kv_use(self) -> float:
+        return self.stats.used_pages / self.capacity.pages if self.capacity else 0
+
+    def record_steps(self, steps: list[StepTime]) -> None:
+        for step in steps:
+            self._step_seconds["prefill" if step.has_prompts else "decode"].observe(step.seconds)
+            self._observe["iteration_tokens_total"](step.tokens)
 
     def record_token(self, timing: Timing, output: Output, now: float) -> None:
         if timing.is_queued:
@@ -102,14 +114,14 @@ class Metrics:
 
     def summary(self) -> dict[str, float | str]:
         """For the page, which takes rates from the totals."""
-        stats, pages = self.stats, self.capacity.pages if self.capacity else 1
+        stats = self.stats
         totals = {
             name: getattr(stats, name) for name in ("generated_tokens", "prompt_tokens", "cached_tokens", "waiting")
         }
         totals |= {"first_tokens": self._first_tokens, "first_token_seconds": self._first_token_seconds}
         return totals | {
             "seconds": time.monotonic(),
-            "kv_use": stats.used_pages / pages,
+            "kv_use": self.kv_use,
             "queue_depth": self.queue_depth,
             "running": stats.running + stats.queued_running,
             "draft_tokens": stats.draft_tokens,
@@ -123,10 +135,15 @@ class Metrics:
             family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.sum)
             family.add_sample(f"vllm:{name}_created", self._labels, histogram.created)
             yield family
+        steps = HistogramMetricFamily("ascua:step_seconds", "A step; it is prefill with any prompt", labels=["kind"])
+        for name, histogram in self._step_seconds.items():
+            steps.add_metric([name], histogram.buckets(), histogram.sum)
+        yield steps
+        yield GaugeMetricFamily("ascua:ready", "Whether it takes new requests", self._is_ready())
         stats, capacity = self.stats, self.capacity
         if capacity is None:
             return
-        gauge, counter, usage = GaugeMetricFamily, CounterMetricFamily, stats.used_pages / capacity.pages
+        gauge, counter, usage = GaugeMetricFamily, CounterMetricFamily, self.kv_use
         runs = stats.accepted_runs
         accepted = [sum(runs[position + 1 :]) for position in range(len(runs) - 1)]
         for kind, name, meaning, value in [
@@ -163,6 +180,7 @@ class Metrics:
             for value, count in counts.items():
                 family.add_metric([value], count)
             yield family
+        yield from self._of_ranks(capacity.pages // capacity.ranks)
         yield from self._of_tiers()
         name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
         family = counter(name, "Accepted tokens, by their place among a step's drafts", labels=labels)
@@ -173,9 +191,28 @@ class Metrics:
         info.add_metric([str(capacity.page_size), str(capacity.pages)], 1)
         yield info
 
+    def _of_ranks(self, pages: int) -> Iterator[Metric]:
+        """Under names of their own, so that a query of the replica's needs no sum."""
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, field, whole in [
+            (gauge, "num_requests_running", "running", 1),
+            (gauge, "num_requests_waiting", "waiting", 1),
+            (gauge, "kv_cache_usage_perc", "used_pages", pages),
+            (counter, "prompt_tokens", "prompt_tokens", 1),
+            (counter, "prefix_cache_hits", "cached_tokens", 1),
+            (counter, "generation_tokens", "generated_tokens", 1),
+            (counter, "num_preemptions", "preemptions", 1),
+        ]:
+            family = kind(f"ascua:rank_{name}", f"vllm:{name} of one dp rank", labels=["rank"])
+            for rank, stats in enumerate(self.stats.ranks):
+                family.add_metric([str(rank)], getattr(stats, field) / whole)
+            yield family
+
     def _of_tiers(self) -> Iterator[Metric]:
         counter, labels = CounterMetricFamily, ["tier"]
         families = {
+            "is_up": GaugeMetricFamily("ascua:tier_up", "Whether a tier answers", labels=labels),
+            "capacity_bytes": GaugeMetricFamily("ascua:tier_capacity_bytes", "0 for a shared store", labels=labels),
             "used_bytes": GaugeMetricFamily("ascua:tier_used_bytes", "Of the pages that a tier holds", labels=labels),
             "loaded_tokens": counter("ascua:tier_loaded_tokens", "Tokens whose pages came from it", labels=labels),
             "saved_tokens": counter("ascua:tier_saved_tokens", "Tokens whose pages went to it", labels=labels),

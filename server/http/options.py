@@ -1,4 +1,4 @@
-"""What a server and a router are both told about their port. The names are vLLM's."""
+"""What a server and a router are both told about their port and their traces. The names are vLLM's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class HttpOptions:
     allowed_methods: Sequence[str] | None = None
     allowed_headers: Sequence[str] | None = None
     allow_credentials: bool = False
+    otlp_traces_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         for name, needed in NEEDS.items():

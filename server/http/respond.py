@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -15,13 +14,10 @@ from starlette.types import Receive, Scope, Send
 from ..api.encoding import BLOCK_BYTES, encode_json, in_blocks
 from ..api.reply import Reply
 from ..chat.completion import Collector
-from ..chat.errors import GenerationError
 from . import journal
 from .errors import as_api_error
 from .pieces import in_pieces
 from .service import Service, Stream
-
-log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 15.0
 SEND_SECONDS = 60.0  # a client that reads nothing for this long has left
@@ -142,15 +138,14 @@ class Responder:
             if self.keep:
                 await self.keep()
             await self._write_events(send, self.reply.end(), is_last=True)
-            ending = b""
+            ending, may_move = b"", False
         except ClientDisconnect:
             raise
         except Exception as error:
             failure = as_api_error(error)
-            ending = failure.event(path)
-            if self.recorder and failure.status != 503:  # another replica would do no better
-                ending += self.recorder.note(journal.ENDED)
-            log.warning("A stream was cut short: %s", error if isinstance(error, GenerationError) else "see above")
+            ending, may_move = failure.event(path), failure.status == 503  # or another replica would do no better
+        if self.recorder and not may_move:
+            ending += journal.last_note(self.stream.record.summary)
         await send({"type": "http.response.body", "body": ending})
 
     async def _write_events(self, send: Send, events: Iterable[bytes], *, is_last: bool = False) -> bool:

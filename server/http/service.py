@@ -2,11 +2,12 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from ..chat.caller import Caller
 from ..chat.completion import Completion, Progress, join
@@ -17,10 +18,14 @@ from ..chat.images.fetching import Fetcher
 from ..chat.prompts import Prompt, Prompter
 from ..chat.sampling import Sampling
 from ..engine.host_memory import host_memory
-from ..engine.messages import Capacity, EngineDied, Output, Request
+from ..engine.messages import Capacity, EngineDied, Origin, Output, Request
 from ..engine.process.wire import Placed, Report
+from .auth import Keys
 from .errors import ApiError
+from .load_log import LoadLog
 from .metrics import Metrics, Timing
+from .observer import Observer
+from .record import this_record
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,7 @@ TURN_SECONDS = 0.05  # of CPU time spent delivering a backlog of steps, after wh
 class Engine(Protocol):
     def submit(self, requests: list[Request]) -> None: ...
     def abort(self, ids: list[int]) -> None: ...
+    async def ask(self, name: str, *arguments: Any) -> Any: ...
     async def report(self) -> Report | Placed: ...
 
 
@@ -49,6 +55,11 @@ class Stream:
     def __init__(self, generation: Generation, replayed: list[Completion]) -> None:
         self.replayed = replayed  # what the client has had from other replicas
         self.generation, self.context = generation, contextvars.copy_context()  # which has the request's id
+        self.record = this_record()
+        self.record.summary.prompt_tokens = generation.prompt_tokens
+        if replayed:
+            self.record.more["replayed_tokens"] = generation.completion_tokens
+            self.note_counts()
         self._pieces: list[Completion] = []
         self.ranks: list[int] = []  # of its choices, once the engine has placed them
         self.holding: asyncio.Task[None] | None = None  # its grammars
@@ -67,8 +78,12 @@ class Stream:
         self._changed.set()
 
     def place(self, ranks: list[int]) -> None:
-        self.ranks = ranks
+        self.ranks, self.record.more["rank"] = ranks, ",".join(map(str, sorted(set(ranks))))
         self._changed.set()
+
+    def note_counts(self) -> None:
+        own, generation = self.record.summary, self.generation
+        own.cached_tokens, own.output_tokens = generation.cached_tokens, generation.completion_tokens
 
     async def wait_for_ranks(self) -> None:
         """Raises if the stream is refused or fails first."""
@@ -97,11 +112,18 @@ class Stream:
 
 class Service:
     def __init__(
-        self, names: list[str], max_waiting: int, secret: bytes = b"", media_hosts: Iterable[str] = ()
+        self,
+        names: list[str],
+        max_waiting: int,
+        secret: bytes = b"",
+        media_hosts: Iterable[str] = (),
+        observer: Observer | None = None,
     ) -> None:
         """A prefill or decode pool has the cluster's secret."""
         self.names, self.max_waiting, self.secret = names, max_waiting, secret
-        self.metrics = Metrics(names[0])
+        self.metrics = Metrics(names[0], lambda: not self.why_unready)
+        self.observer, self._load_log = observer or Observer(Keys([])), LoadLog()
+        self.metrics.registry.register(self.observer.metrics)
         self.loaded: Loaded | None = None
         self.failure: str | None = None
         self.is_draining = self.is_frozen = False
@@ -239,6 +261,9 @@ class Service:
             self._unpacking_bytes -= size
 
     def _submit(self, loaded: Loaded, stream: Stream, requests: list[Request]) -> None:
+        if requests[0].prefill:
+            origin = Origin(stream.record.id, stream.record.traceparent)
+            requests = [dataclasses.replace(request, origin=origin) for request in requests]
         loaded.engine.submit(requests)
         if loaded.capacity.ranks == 1:
             stream.place([0])
@@ -263,6 +288,10 @@ class Service:
                 stream.place(list(report.ranks.values()))
             return
         self.metrics.stats, now = report.stats, time.monotonic()
+        self.metrics.record_steps(report.steps)
+        self._load_log.add(report, self.metrics.kv_use, now)
+        for prefilled in report.prefilled:
+            self.observer.note_prefilled(prefilled)
         for id in (each for each in report.scores if each in self._open):
             self._open[id][0].generation.add_scores(id, report.scores[id])
         for output in (each for step in report.outputs for each in step.one_by_one()):
@@ -281,6 +310,8 @@ class Service:
             return self._abort(stream, GenerationError("The server failed; its log has the cause.", retryable=False))
         stream.put(piece)
         self.metrics.record_token(timing, output, now)
+        if output.queued_seconds is not None:
+            stream.record.note_first_token(now, output.queued_seconds)
         if piece.finish_reason:
             self._end([output.id], piece.finish_reason, abort=not output.finish)
 
@@ -290,7 +321,9 @@ class Service:
 
     def _end(self, ids: list[int], reason: str, *, abort: bool) -> None:
         for id in ids:
-            _, timing = self._open.pop(id)
+            stream, timing = self._open.pop(id)
+            stream.note_counts()
+            stream.record.note_ending(reason)
             self.queued_count -= timing.is_queued
             self.metrics.record_end(timing, reason)
         if ids and abort and self.loaded and not self.failure:

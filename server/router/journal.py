@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from ..http.journal import CLOSE, MAX_JOURNAL_BYTES, OPEN, RUNNING, Ticket
+from ..http.journal import CLOSE, ENDED, MAX_JOURNAL_BYTES, OPEN, RUNNING, Ticket
 
 
 class NotedEvents:
@@ -12,6 +12,7 @@ class NotedEvents:
     def __init__(self) -> None:
         self.rest, self.state = bytearray(), RUNNING
         self.entries = b""  # for the events that were given last
+        self.summary = b""
 
     def add(self, chunk: bytes) -> bytes:
         whole, closed, rest = chunk.rpartition(CLOSE)
@@ -20,6 +21,8 @@ class NotedEvents:
             return b""
         parts = b"".join([self.rest, whole]).replace(CLOSE, OPEN).split(OPEN)
         self.rest, self.state = bytearray(rest), parts[-1][:1]
+        if parts[-1].startswith(ENDED + b"{"):
+            self.summary = parts.pop()[1:]
         self.entries = b"".join([note[1:] for note in parts[1::2]])
         return b"".join(parts[::2])
 

@@ -16,8 +16,10 @@ from .replica import Outcome
 class Metrics:
     pools: list[Pool]
     fleet: Fleet
+    is_ready: bool
 
     def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("ascua:router_ready", "Whether the router takes new requests", self.is_ready)
         replicas = [replica for pool in self.pools for replica in pool.replicas.values()]
         ready = [replica for pool in self.pools for replica in pool.ready]
         for name, meaning, read in [

@@ -10,6 +10,7 @@ import aiohttp
 from starlette.types import Scope
 
 from ..http.errors import ApiError
+from ..http.record import this_record
 from .downstream import Client, CutOff
 from .events import CRASH, Splice
 from .journal import Journal
@@ -43,7 +44,7 @@ class Relay:
         self._tried: dict[Replica, Outcome] = {}  # since the last token
         self._deaths = 0
         self._refused: Reply | None = None  # the last to say why, in words that say more than ours
-        self._has_content = False
+        self._has_content, self._logged = False, this_record()
 
     async def run(self) -> None:
         reply = await self._find()
@@ -55,7 +56,7 @@ class Relay:
                 reply.close()
                 self._record(reply.replica, outcome)
             if outcome == "answered":
-                return
+                return self._logged.adopt(reply.summary)
             reply = successor or await self._recover()
         await self._fail()
 
@@ -75,6 +76,7 @@ class Relay:
             except Lost as error:
                 self._note_loss(reply.replica, error, is_death=not reply.is_draining)
                 if not reply.is_events:
+                    self._logged.note_error(503, "The response was cut short: its replica was lost.")
                     raise CutOff from error
                 break
         else:
@@ -85,6 +87,8 @@ class Relay:
 
     async def _write(self, reply: Reply, chunk: bytes) -> None:
         if reply.has_content:
+            if not self._has_content and reply.is_events:
+                self._logged.note_first_token(time.monotonic())
             self._has_content = True
             self._tried.clear()
         if reply.notes:
@@ -152,6 +156,8 @@ class Relay:
     def _record(self, replica: Replica, outcome: Outcome) -> None:
         self._tried[replica] = outcome
         replica.outcomes[outcome] += 1
+        before = self._logged.more.get("replicas")
+        self._logged.more["replicas"] = ",".join(filter(None, [before, f"{replica.address}/{outcome}"]))
 
     def _count_migration(self, cause: str, reply: Reply | None) -> Reply | None:
         self._fleet.migrations[cause, "moved" if reply else "not_moved"] += 1
@@ -168,9 +174,11 @@ class Relay:
             reason, refused = "two replicas failed while they held it, so it is not offered to a third", None
             headers = [(b"x-should-retry", b"false")]  # or OpenAI's and Anthropic's clients would do that
         error = ApiError(503, f"The request was cut short: {reason}.")
+        error.note()
         if client.has_begun:
             await client.write((refused and refused.failure) or error.event(path))
         elif refused:
+            self._logged.adopt(refused.summary)
             await client.begin(refused.status, refused.headers)
             await client.write(refused.failure or refused.opening)
         else:

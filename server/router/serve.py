@@ -14,6 +14,7 @@ from ..http.auth import Keys
 from ..http.cors import cors
 from ..http.draining import GOODBYE_SECONDS, drain
 from ..http.listening import allow_many_sockets, http_config, listen, url_of
+from ..http.observer import Observer
 from ..http.options import HttpOptions
 from ..http.tls import replica_context
 from .app import create_app
@@ -53,6 +54,7 @@ async def run(options: RouterOptions, signals: asyncio.Queue[None], announce: Ca
     if options.replica_ca_certs and not has_tls:
         raise ValueError("--replica-ca-certs does nothing without a replica at https://")
     tls, allowing = replica_context(options, options.replica_ca_certs) if has_tls else None, cors(options)
+    observer = Observer(keys, options.otlp_traces_endpoint, "router")
     listener = listen(options.host, options.port, beyond_loopback=bool(keys) or options.allow_no_key)
     url, config, closed = url_of(listener, options), http_config(listener, options), asyncio.Event()
     async with open_http(tls) as http, asyncio.TaskGroup() as tasks:
@@ -60,7 +62,7 @@ async def run(options: RouterOptions, signals: asyncio.Queue[None], announce: Ca
         proxy, following = Proxy(*pools, secret, http), [tasks.create_task(pool.follow()) for pool in pools]
         for pool in pools:
             await pool.known.wait()  # or the first sessions would all go to the replica that answered first
-        app = allowing(create_app(proxy, keys))
+        app = allowing(create_app(proxy, keys, observer))
         answering = tasks.create_task(hypercorn.asyncio.serve(app, config, shutdown_trigger=closed.wait))  # pyright: ignore
         announce(url)
         await signals.get()
@@ -71,3 +73,4 @@ async def run(options: RouterOptions, signals: asyncio.Queue[None], announce: Ca
         await asyncio.wait([answering], timeout=GOODBYE_SECONDS)
         for task in (answering, *following):
             task.cancel()
+        await observer.close()

@@ -1,14 +1,17 @@
 """One request to one replica, and its reply."""
 
+import contextlib
 import ssl
 import time
 
 import aiohttp
+import msgspec
 from starlette.types import Scope
 from yarl import URL
 
 from ..http.journal import DRAINING, ENDED, HEADER, VERSION
 from ..http.pieces import in_pieces
+from ..http.record import Summary
 from .events import FAILURE, WholeEvents, after_preamble
 from .headers import for_client, for_replica
 from .journal import Journal, NotedEvents
@@ -54,6 +57,13 @@ class Reply:
     @property
     def is_draining(self) -> bool:
         return self.notes is not None and self.notes.state == DRAINING
+
+    @property
+    def summary(self) -> Summary | None:
+        """What its replica has said of the request, once it has ended. One of an older release says nothing."""
+        said = self.notes.summary if self.notes else self._response.headers.get(HEADER, "")
+        with contextlib.suppress(ValueError):
+            return msgspec.json.decode(said, type=Summary)
 
     async def read_opening(self) -> None:
         """As much as can be held without delaying the client. Until then, another replica may start afresh."""

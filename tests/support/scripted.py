@@ -15,6 +15,7 @@ from ascua.server.engine.process.wire import Report
 from ascua.server.http.app import create_app
 from ascua.server.http.auth import Keys
 from ascua.server.http.listening import http_config
+from ascua.server.http.observer import Observer
 from ascua.server.http.service import Loaded, Service
 from ascua.tests.support.live import Client, wait_for
 
@@ -71,10 +72,13 @@ def scripted_server(
     max_patches=0,
     media_hosts=(),
     store_responses=False,
+    operator_keys=(),
+    by_account=False,
 ):
     """A client of the server, with its `engine`, `service` and `loop`."""
     engine, closed = engine or ScriptedEngine(), threading.Event()
-    service = Service(list(names), max_waiting, media_hosts=media_hosts)
+    keys = Keys(keys, operator_keys)
+    service = Service(list(names), max_waiting, b"", media_hosts, Observer(keys, by_account=by_account))
     engine.script, engine.pause = script, pause
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -89,7 +93,7 @@ def scripted_server(
         responses = ResponseStore(queue, is_on=store_responses)
         store, batch_worker = open_queue(service, responses, queue, lease, pulls=True)
         app, pulling = (
-            create_app(service, Keys(keys), store, responses),
+            create_app(service, keys, store, responses),
             asyncio.create_task(batch_worker.run() if batch_worker else asyncio.sleep(0)),
         )
         await hypercorn.asyncio.serve(app, config, shutdown_trigger=lambda: asyncio.to_thread(closed.wait))
