@@ -78,7 +78,7 @@ def pools(tiny_model, tmp_path_factory):
         mock.patch.dict(
             "os.environ", PYTHONPATH=os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])
         ),
-        split(folder, tiny_model, f"{sizes} --max-context 1600", sizes) as pools,
+        split(folder, tiny_model, f"{sizes} --max-context 1600", f"{sizes} --store-responses") as pools,
     ):
         yield pools
 
@@ -152,6 +152,18 @@ def test_a_schema_and_another_dialect_work_across_the_split(pools):
             '"red"',
             '"blue"',
         )
+
+
+def test_the_page_is_told_the_mesh(pools):
+    assert pools.router.get("/stats").json()["mesh"] == "dp=1,tp=1,ep=1"
+
+
+def test_a_stored_conversation_is_split_and_its_next_turn_finds_the_prefix(pools):
+    client = openai.OpenAI(base_url=f"{pools.router.url}/v1", api_key="-").responses
+    with rising(pools.decode, MOVED, 256):
+        first = client.create(input="Stored. " * 35, max_output_tokens=2)
+    second = client.create(input="And?", previous_response_id=first.id, max_output_tokens=2)
+    assert second.usage.input_tokens_details.cached_tokens == 256 and client.retrieve(second.id) == second
 
 
 def test_a_decode_pool_drafts_from_pages_that_it_never_computed(pools):
