@@ -14,6 +14,7 @@ from ..kernels.weights import Format, Storage, Weights
 from ..model.config import Config
 from ..model.drafts.configs import DRAFT
 from ..model.layers.parameters import Linear, Role, Table, layer_of
+from ..model.module import modules_of
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SAMPLED_TENSORS, SAMPLES_OF_A_KIND = 61, 8
@@ -53,7 +54,7 @@ def stack_of_one(
 
 
 def holders(decoder: nnx.Module) -> list[Linear | Table]:
-    return [module for _, module in nnx.iter_modules(decoder) if isinstance(module, Linear | Table)]
+    return [module for module in modules_of(decoder) if isinstance(module, Linear | Table)]
 
 
 def linears(decoder: nnx.Module) -> list[Linear]:

@@ -1,5 +1,7 @@
 """What a model keeps of tokens and requests. The pool, the planner and transfers all take their shapes from here."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,7 +42,8 @@ class StateSpec(NamedTuple):
 
     def block(self) -> States:
         """A snapshot outside the pool, as shapes: [layers, 1, 1, heads, ...], like one page that is split by head."""
-        return jax.eval_shape(lambda: jax.tree.map(lambda array: array[:, None], self.states(1)))
+        shapes = _shapes_of(StateSpec.states, self, 1)
+        return jax.tree.map(lambda each: each.update(shape=(each.shape[0], 1, *each.shape[1:])), shapes)
 
     def logs(self, slots: int, tentative: int) -> jax.Array:
         """A row has the inputs of the three convolutions, of the decay and of beta."""
@@ -70,6 +73,9 @@ class CacheSpec:
     draft: "CacheSpec | None" = None  # a draft head's. Unless it drafts blocks, a row depends on the next token too
     state: StateSpec | None = None
     ring: RingSpec | None = None
+
+    def __hash__(self) -> int:
+        return hash((*self.parts.items(), self.heads, self.state))
 
     @staticmethod
     def of(config: Config, layout: Layout, dtype: DTypeLike, activations: DTypeLike) -> "CacheSpec":
@@ -116,7 +122,7 @@ class CacheSpec:
 
     def share(self, pages: int, states: int = 0, slots: int = 0, tentative: int = 1) -> Pool:
         """The same, as shapes."""
-        return jax.eval_shape(lambda: self.empty(pages, states, slots, tentative))
+        return _shapes_of(CacheSpec.empty, self, pages, states, slots, tentative)
 
     def shapes(self, pages: int) -> Pool:
         """Of a block outside the pool, which has all of its pages."""
@@ -134,3 +140,9 @@ class CacheSpec:
     def _undealt(self) -> "CacheSpec":
         parts = {name: part._replace(ways=1) for name, part in self.parts.items()}
         return replace(self, parts=parts, draft=self.draft and self.draft._undealt())
+
+
+@functools.lru_cache(1024)
+def _shapes_of[T](make: Callable[..., T], *arguments: object) -> T:
+    """Tracing is slow, and a planner asks for the same ones for many meshes."""
+    return jax.eval_shape(lambda: make(*arguments))

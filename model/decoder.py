@@ -22,6 +22,7 @@ from .drafts.mtp import Mtp
 from .layers.block import Carry, Layers
 from .layers.parameters import Linear, Norm, Stack, Table, projection
 from .layers.residual import Stream, connect
+from .module import Module
 from .stages import cut_layers
 from .step import Choice, ForwardBatch, Memory, Pool, Position, begin_step, index_heads
 from .vision.tower import Tower
@@ -50,7 +51,7 @@ class Drafted(NamedTuple):
     chosen: Choice | None
 
 
-class Decoder(nnx.Module):
+class Decoder(Module):
     def __init__(
         self,
         config: Config,
@@ -92,7 +93,7 @@ class Decoder(nnx.Module):
         self.drafter = head and (DSpark if head.block else Eagle if head.taps else Mtp)(
             head, config.vocab, layout, dtype
         )
-        self.tower: Tower | None = nnx.data(None)  # given to the share that is served, if there is room for it
+        self.tower: Tower | None = None  # given to the share that is served, if there is room for it
 
     @property
     def is_first(self) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from ...kernels.attended import Attended
@@ -21,11 +20,12 @@ from ..config import Head
 from ..layers.block import attention_of
 from ..layers.experts import MLP
 from ..layers.parameters import Norm, Stack, Table, projection
+from ..module import Module
 from ..step import ForwardBatch, Memory, Position
 from .vocabulary import Vocabulary
 
 
-class DSpark(nnx.Module):
+class DSpark(Module):
     def __init__(self, head: Head, vocab: int, layout: Layout, dtype: DTypeLike) -> None:
         """`vocab` is the model's."""
         assert head.block

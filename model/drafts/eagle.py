@@ -10,11 +10,12 @@ from ..config import Head
 from ..layers.block import attention_of
 from ..layers.experts import MLP
 from ..layers.parameters import Norm, Stack, projection
+from ..module import Module
 from ..step import ForwardBatch, Memory, Position
 from .vocabulary import Vocabulary
 
 
-class Eagle(nnx.Module):
+class Eagle(Module):
     def __init__(self, head: Head, vocab: int, layout: Layout, dtype: DTypeLike) -> None:
         """`vocab` is the model's."""
         config, top, count = head.config, Stack((head.prefix,), layout), len(head.taps)

@@ -2,17 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from ...sharding.layout import Layout
 from ..config import Head
 from ..layers.block import Carry, Layers
 from ..layers.parameters import Norm, Stack, projection
+from ..module import Module
 from ..step import ForwardBatch, Memory, Position
 
 
-class Mtp(nnx.Module):
+class Mtp(Module):
     def __init__(self, head: Head, vocab: int, layout: Layout, dtype: DTypeLike) -> None:
         config, stack, self.dtype = head.config, Stack((head.prefix,), layout), dtype
         self.embedding_norm, self.state_norm, self.norm = (

@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from ..config import Head
 from ..layers.parameters import Stack, Table, projection
+from ..module import Module
 
 
-class Vocabulary(nnx.Module):
+class Vocabulary(Module):
     def __init__(self, top: Stack, head: Head, vocab: int) -> None:
         """`vocab` is the model's."""
         config, self.vocab = head.config, vocab

@@ -2,17 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from ...kernels import fp8
 from ...kernels.paged_attention import Heads
 from ...kernels.pages import PAGE_SIZE, Pages
 from ..config import Config, GroupedQuery
+from ..module import Module
 from ..step import ForwardBatch, Memory, Position, kv_heads, query_heads
 from .parameters import Norm, Stack, projection, widen
 
 
-class GroupedQueryAttention(nnx.Module):
+class GroupedQueryAttention(Module):
     def __init__(self, stack: Stack, config: Config, shape: GroupedQuery, inputs: int) -> None:
         self.shape, self.kv_heads = shape, kv_heads(shape, stack.layout)
         queries, kv = query_heads(config, stack.layout) * shape.dim, self.kv_heads * shape.dim

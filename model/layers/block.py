@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from ...kernels.routing import Tally
 from ..config import Config, GroupedQuery, LayerKind
+from ..module import Module
 from ..step import ForwardBatch, Memory, Position
 from .attention import GroupedQueryAttention
 from .delta_attention import DeltaAttention
@@ -24,7 +24,7 @@ class Carry(NamedTuple):
     load: jax.Array | None  # [layers * this device's slots]: the rows that its experts had
 
 
-class Layers(nnx.Module):
+class Layers(Module):
     """All the layers of one kind, wherever they are in the model."""
 
     def __init__(self, stack: Stack, config: Config, kind: LayerKind, dtype: DTypeLike) -> None:

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from ...sharding.layout import Shard
 from ..config import Config, Delta
+from ..module import Module
 from ..recurrence import States
 from ..step import ForwardBatch, Memory, Position, delta_heads
 from .parameters import Linear, Norm, Source, Stack, Table, projection
 
 
-class DeltaAttention(nnx.Module):
+class DeltaAttention(Module):
     def __init__(self, stack: Stack, config: Config, shape: Delta) -> None:
         heads = delta_heads(shape, stack.layout)
         self.shape, self.heads, width = shape, heads.share, heads * shape.dim

@@ -5,7 +5,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from ...kernels.backend import Kernels
 from ...kernels.grouped_matmul import Groups
@@ -15,11 +14,12 @@ from ...sharding.layout import Shard
 from ...sharding.traffic import gathering, joining, reducing
 from ..config import Config, Routing
 from ..exchange import Traffic, add_rows, own_slots, strategy_of
+from ..module import Module
 from ..step import ForwardBatch
 from .parameters import ONE, Norm, Role, Stack, Table, layer_of, projection
 
 
-class MLP(nnx.Module):
+class MLP(Module):
     def __init__(
         self, stack: Stack, config: Config, hidden: int, width: Shard, role: Role, experts: Shard = ONE
     ) -> None:
@@ -39,7 +39,7 @@ class MLP(nnx.Module):
         return self.down(inner, layer, groups._replace(sources=None), step.kernels)
 
 
-class Experts(nnx.Module):
+class Experts(Module):
     """Each device computes the rows that chose its experts, however many they are. So no skew can drop one."""
 
     def __init__(self, stack: Stack, config: Config, routing: Routing) -> None:
@@ -98,7 +98,7 @@ class Experts(nnx.Module):
         return own._replace(collectives=[*own.collectives, *more], launches=own.launches + bool(self.held))
 
 
-class LatentSpace(nnx.Module):
+class LatentSpace(Module):
     """A narrower one, in which the routed experts work. To cut its matrices would take two more collectives a layer."""
 
     def __init__(self, stack: Stack, config: Config, routing: Routing) -> None:

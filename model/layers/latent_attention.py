@@ -10,7 +10,6 @@ and values, which are a third as wide as latents.
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from ...kernels.attended import Attended
 from ...kernels.cache_write import Part
@@ -18,11 +17,12 @@ from ...kernels.latent_attention import LatentHeads, LatentPages
 from ...kernels.prefill_attention import Expansion
 from ...sharding.layout import Shard
 from ..config import Config, Indexer, Latent
+from ..module import Module
 from ..step import Choice, ForwardBatch, Memory, Pool, Position, attending_heads, query_heads
 from .parameters import Linear, Norm, Source, Stack, Table, projection, widen
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(Module):
     def __init__(self, stack: Stack, config: Config, shape: Latent, indexer: Indexer | None, inputs: int) -> None:
         self.shape, heads = shape, query_heads(config, stack.layout)
         queries, rank = heads * (shape.plain_dim + shape.rotary_dim), shape.query_rank
@@ -81,7 +81,7 @@ class LatentAttention(nnx.Module):
         return Expansion(keys, values, layer)
 
 
-class TokenIndexer(nnx.Module):
+class TokenIndexer(Module):
     """Chooses the tokens that each query attends to, by a small attention of its own.
 
     It is never sharded: a score sums over its heads, so cutting them would add up a score for every cached token.

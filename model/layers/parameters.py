@@ -23,6 +23,7 @@ from ...kernels.norm import RowNorm
 from ...kernels.weights import COLUMNS_PER_SCALE, Storage, Weights
 from ...sharding.layout import Layout, Shard
 from ...sharding.split import Split
+from ..module import Module
 
 # Which option sets a tensor's precision: --weights, --dense-weights, or none, as it must not be quantised.
 Role = Literal["experts", "dense", "exact"]
@@ -67,7 +68,7 @@ def layer_of(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-class Table(nnx.Module):
+class Table(Module):
     """Weights that no kernel reads."""
 
     def __init__(self, stack: Stack, parts: Mapping[str, tuple[int | Shard, ...]]) -> None:
@@ -86,7 +87,7 @@ class Table(nnx.Module):
         return self.values.get_value()[index].astype(jnp.float32)
 
 
-class Linear(nnx.Module):
+class Linear(Module):
     """If its inputs are cut, it gives one device's part of a sum."""
 
     def __init__(self, source: Source, inputs: int, outputs: int, groups: int, bias: Table | None = None) -> None:
@@ -183,7 +184,7 @@ def projection(
     return Linear(Source(stack, parts, role, experts), columns.share, width, experts.share, biases)
 
 
-class Norm(nnx.Module):
+class Norm(Module):
     """RMSNorm or, if centred, LayerNorm with its bias."""
 
     def __init__(self, stack: Stack, name: str, width: int, eps: float, *, centred: bool = False) -> None:

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from ...kernels.depth_attention import Depth
 from ...kernels.read_streams import Gates, Mixer
 from ..config import Blocks, Config, Streams
+from ..module import Module
 from ..step import ForwardBatch, Position
 from .parameters import Norm, Stack, Table
 
@@ -22,7 +22,7 @@ Write = Callable[[jax.Array], Stream]  # takes the sublayer's output
 Site = Literal["attention", "mlp", "output"]
 
 
-class Connection(nnx.Module):
+class Connection(Module):
     """To one running sum, [T, hidden]. It is in float32, or it would sum every layer's rounding."""
 
     def __init__(self, stack: Stack, config: Config, site: Site, dtype: DTypeLike) -> None:

@@ -7,12 +7,13 @@ from jax.typing import DTypeLike
 
 from ...kernels.grouped_matmul.activation import Activation
 from ..layers.parameters import Norm, Stack, Table
+from ..module import Module
 from .config import Gate, Gelu, Join, Matrix, Scaling, Stage
 
 Layer = jax.Array | int
 
 
-class Dense(nnx.Module):
+class Dense(Module):
     """XLA's own matmul, as it always has many rows and is never quantised."""
 
     def __init__(self, stack: Stack, shape: Matrix, dtype: DTypeLike) -> None:
@@ -26,7 +27,7 @@ class Dense(nnx.Module):
         return out if self.bias is None else out + self.bias[layer, outputs]
 
 
-class Chain(nnx.Module):
+class Chain(Module):
     def __init__(self, stack: Stack, stages: tuple[Stage, ...], dtype: DTypeLike) -> None:
         self.stages = stages
         self.modules = nnx.List(

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from ...sharding.layout import Layout
 from ...sharding.split import EVERY_AXIS
 from ..layers.parameters import Stack, Table
+from ..module import Module
 from .attention import attend
 from .config import Vision
 from .places import Places
@@ -40,7 +41,7 @@ class Block(NamedTuple):
     width: jax.Array
 
 
-class Tower(nnx.Module):
+class Tower(Module):
     def __init__(self, vision: Vision, dtype: DTypeLike = jnp.bfloat16, layout: Layout | None = None) -> None:
         layout = layout or Layout()
         self.vision, self.dtype, self.devices = vision, dtype, layout.mesh.stage_devices
