@@ -25,7 +25,7 @@ from .flags import (
 from .launch_line import own_words
 from .parallel_flags import AXES, SWITCHES, choose_gpus
 from .server.engine.messages import EngineDied
-from .server.engine.options import MOST_HEAD_DRAFTS, MOST_SECONDS, PRECISIONS
+from .server.engine.options import MOST_HEAD_DRAFTS, MOST_SECONDS, PRECISIONS, Options
 from .server.http.options import DRAIN_SECONDS
 from .server.logs import progress_bar, show_logs
 from .speculative_flags import add_speculative_flags
@@ -79,7 +79,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     convert.parser.add_argument("destination", type=Path, help="a new or empty folder")
     add_options(convert, "weights")
 
-    _add_plan_flags(Command(commands, "plan", "say whether a model fits on some GPUs, and how to shard it", _plan))
+    _add_plan_flags(Command(commands, "plan", "say how best to serve a model on some GPUs, and why", _plan))
     _add_sweep_flags(Command(commands, "sweep", "time real steps over meshes, precisions and batch sizes", _sweep))
     _add_bench_flags(Command(commands, "bench", "load any OpenAI-compatible server, and report its speed", _bench))
     _add_eval_flags(Command(commands, "eval", "compare precisions on your own text or questions", _eval))
@@ -111,8 +111,16 @@ def _add_plan_flags(plan: Command) -> None:
     plan.add("gpu", str.lower, "h200", "the kind of GPU", choices=("a100", "h100", "h200", "b200"))
     plan.add("gpus", whole_number(1), None, "how many (what --mesh needs, or else one host's)")
     plan.add("gpus_per_host", whole_number(1), 8, "those that NVLink joins")
-    plan.add("input_tokens", whole_number(1), 7168, "a typical request's uncached prompt, for the estimates")
-    plan.add("output_tokens", whole_number(1), 1024, "and its reply")
+    plan.add("replicas", whole_number(1), None, "try only so many equal replicas, and no pools")
+    plan.add("input_tokens", whole_number(1, 2**24), None, "a typical request's prompt (7168)")
+    plan.add("output_tokens", whole_number(1, 2**24), None, "and its reply (1024)")
+    plan.add("trace", Path, None, "take lengths and cache hits from this recorded traffic, as `ascua bench` reads it")
+    plan.add("cache_hit_rate", number(0, 1), None, "the share of prompts' tokens that are cached (0, or a trace's)")
+    plan.add("max_ttft_ms", number(1, 10**9), None, "a target for the time to the first token")
+    plan.add("max_tpot_ms", number(0.01, 10**9), None, "and for the mean time between a stream's tokens")
+    plan.add_list("calibrate", "a report of `ascua check` or `sweep`, whose costs replace assumed ones", metavar="FILE")
+    plan.add("plot", Path, None, "draw throughput per GPU against speed per user in this .png, .svg or .pdf file")
+    plan.add_switch("published", "only set others' published speeds beside the estimates for their set-ups")
     plan.add(
         "acceptance_length", float, None, "a stream's tokens in a step with drafts, to estimate the speed with them"
     )
@@ -236,11 +244,19 @@ def _convert(arguments: argparse.Namespace) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a server may be using the GPUs
 
+    from .bench.plan import plot, published, search_text, text
     from .bench.plan.run import Question, plan
-    from .bench.plan.text import print_plan
 
-    answer = plan(arguments.model, options_of(arguments), Question(**fields_of(Question, arguments)))
-    print(json.dumps(answer, indent=1)) if arguments.json else print_plan(answer)
+    if arguments.published:
+        report = published.compare_all()
+        return print(json.dumps(report, indent=1)) if arguments.json else search_text.print_published(report)
+    if arguments.plot:
+        plot.check_path(arguments.plot)
+    options, question = options_of(arguments), Question(**fields_of(Question, arguments))
+    answer = plan(arguments.model, options, question, fields_of(Options, arguments))
+    print(json.dumps(answer, indent=1)) if arguments.json else text.print_plan(answer)
+    if arguments.plot:
+        plot.plot_search(answer, arguments.plot)
 
 
 def _sweep(arguments: argparse.Namespace) -> None:

@@ -211,8 +211,15 @@ KNOWN: dict[str, dict[str, Any]] = {
     "zai-org/GLM-5.3-BF16": GLM_5_2,
     "zai-org/GLM-5.3-Flash": _seeing("glm5_next", GLM_5_3_FLASH | FP8, GLM_VIT),
 }
+EAGLE_HEAD = "lightseekorg/kimi-k2.6-eagle3-mla"  # taken to have the shapes of K2.5's
+KNOWN_HEADS = dict.fromkeys((EAGLE_HEAD, "lightseekorg/kimi-k2.5-eagle3-mla"), KIMI_EAGLE)
+
+
+def known_name(name: str) -> str | None:
+    """The full one, of a name in any case, and with or without the publisher."""
+    every = KNOWN | KNOWN_HEADS
+    return next((full for full in every if name.lower() in (full.lower(), full.lower().split("/")[1])), None)
 
 
 def known_config(name: str) -> dict[str, Any] | None:
-    """In any case, and with or without the publisher."""
-    return next((KNOWN[full] for full in KNOWN if name.lower() in (full.lower(), full.lower().split("/")[1])), None)
+    return (KNOWN | KNOWN_HEADS).get(known_name(name) or "")

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...checkpoints.folder import MANIFEST, find_model, read_config, read_head, shard_names
+from ...kernels import hopper, offline, portable
 from ...kernels.backend import Kernels
 from ...model.decoder import Decoder
 from ...server.engine.options import DRAFTERS, Options
 from ...server.engine.planner.machine import Machine
 from ...server.engine.process.opening import add_head, choose_head, decoder_of, open_tensors, with_head
 from ...server.engine.process.seeing import Sight, open_sight
-from .known import known_config
+from .known import known_config, known_name
 
 
 def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -> tuple[Decoder, str]:
@@ -27,9 +28,20 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
         if options.speculate in DRAFTERS:
             return choose_head(folder, with_head(config, own), own, machine, kernels)[1:]
         tensors = open_tensors(folder, config, own)
-    head = find_model(options.speculate, may_be_config=True, is_head=True)
-    config, own = replace(config, head=read_head(head, config)), replace(options, random_weights=_lacks(head, options))
-    return decoder_of(*add_head(tensors, head, config, own), options), ""
+    with _found(options.speculate, is_head=True) as head:
+        config = replace(config, head=read_head(head, config))
+        own = replace(options, random_weights=_lacks(head, options))
+        return decoder_of(*add_head(tensors, head, config, own), options), ""
+
+
+def kernels_for(gpu: str, options: Options) -> Kernels:
+    has_pallas = gpu in offline.HOPPERS and options.kernels in ("auto", "interpret") and options.dtype != "float32"
+    return hopper.kernels() if has_pallas else portable.kernels()
+
+
+def full_name(model: str) -> str:
+    """By which `serve` finds it."""
+    return model if Path(model).expanduser().exists() else known_name(model) or model
 
 
 def describe_sight(model: str, options: Options) -> Sight:
@@ -38,12 +50,12 @@ def describe_sight(model: str, options: Options) -> Sight:
 
 
 @contextlib.contextmanager
-def _found(model: str) -> Iterator[Path]:
+def _found(model: str, *, is_head: bool = False) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         if not Path(model).expanduser().exists() and (known := known_config(model)):
             (folder := Path(scratch, "config.json")).write_text(json.dumps(known))
         else:
-            folder = find_model(model, may_be_config=True)
+            folder = find_model(model, may_be_config=True, is_head=is_head)
         yield folder
 
 

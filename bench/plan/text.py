@@ -3,12 +3,14 @@
 from typing import Any
 
 from ...server.engine.planner.memory import GIB
-from ...server.engine.planner.roofline import MEMORY_SHARE
 from ..support.tables import print_table
+from .search_text import print_calibration, print_search
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    print(f"{plan['model']} on {plan['gpus']} x {plan['gpu'].upper()}, with --mesh {plan['mesh']}")
+    replicas = f", as {plan['replicas']} replicas, each" if plan["replicas"] > 1 else ","
+    flags = f"--mesh {plan['mesh']} --dispatch {plan['dispatch']}"
+    print(f"{plan['model']} on {plan['gpus']} x {plan['gpu'].upper()}{replicas} with {flags}")
     if plan["fits"]:
         print(f"It fits, with {plan['kv_tokens']:,} KV tokens and contexts of up to {plan['max_context']:,}.")
     else:
@@ -36,6 +38,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         print(f"It has {plan['launches_per_step']:,} launches in all: {counts}.")
     headings = [
         "Mesh",
+        "Dispatch",
         "Weights GiB",
         "KV tokens",
         "Longest context",
@@ -43,16 +46,20 @@ def print_plan(plan: dict[str, Any]) -> None:
         "One stream ms/token",
         "Streams",
     ]
-    headings += ["Decode tokens/s", "Prefill tokens/s", "Prefill:decode GPUs"]
+    headings += ["Decode tokens/s", "Prefill tokens/s", "Prefill:decode GPUs", "Binds"]
     print_table(
-        "Meshes, best first. Speeds are ESTIMATES without drafts, not measurements",
+        "Meshes of one server, as `serve` ranks them. Speeds are ESTIMATES without drafts, not measurements",
         headings,
         map(_mesh, plan["meshes"]),
     )
     if plan["estimate"]:
-        _print_estimate(plan["mesh"], plan["estimate"])
+        _print_estimate(plan)
     if plan["speculation"]["estimate"]:
         _print_drafting(plan["speculation"], plan["estimate"])
+    if plan["calibration"]:
+        print_calibration(plan["calibration"])
+    if plan["search"]:
+        print_search(plan)
     if plan["caveat"]:
         print(f"\n{plan['caveat']}")
 
@@ -77,16 +84,20 @@ def _print_drafting(speculation: dict[str, Any], plain: dict[str, Any]) -> None:
     print_table(title, headings, map(cells, speculation["estimate"].values(), rates))
 
 
-def _print_estimate(mesh: str, speeds: dict[str, Any]) -> None:
+def _print_estimate(plan: dict[str, Any]) -> None:
+    speeds = plan["estimate"]
     steps = speeds["stream_breakdown"], speeds["breakdown"]
     rows = [(part, *(f"{1000 * step[part]:.2f}" for step in steps)) for part in speeds["breakdown"]]
     rows.append(("total", *(f"{1000 * sum(step.values()):.2f}" for step in steps)))
     streams = f"{speeds['streams']} stream{'s' * (speeds['streams'] > 1)}"
     headings = ["Part", "One stream", streams]
-    print_table(f"Where a decode step's time goes on {mesh}, in estimated ms", headings, rows)
+    print_table(f"Where a decode step's time goes on {plan['mesh']}, in estimated ms", headings, rows)
+    limit = f"--max-running allows no more, though the pool holds {plan['pool_streams']:,}"
     print(
-        f"\nAssumed: {streams}, each with a context of {speeds['context']:,} tokens; "
-        f"{speeds['launches_per_layer']:.0f} launches a layer; {MEMORY_SHARE:.0%} of peak memory bandwidth."
+        f"\nWhat binds one stream: {speeds['stream_binds']}.\nWhat binds {streams}: {speeds['binds']}."
+        f"\nAssumed: {streams}, each with a context of {speeds['context']:,} tokens "
+        f"({limit if plan['pool_streams'] > speeds['streams'] else 'the pool holds no more'}); "
+        f"{speeds['launches_per_layer']:.0f} launches a layer."
         f"\nEstimated time to the first token of a lone prompt of {speeds['prompt_tokens']:,} tokens: "
         f"{speeds['ttft_seconds']:.3f} s."
     )
@@ -99,13 +110,14 @@ def _tensor(tensor: dict[str, Any]) -> tuple:
 
 
 def _mesh(mesh: dict[str, Any]) -> tuple:
-    start, speeds = (mesh["mesh"], _gib(mesh["weight_bytes_per_gpu"])), mesh["estimate"]
+    start, speeds = (mesh["mesh"], mesh["dispatch"], _gib(mesh["weight_bytes_per_gpu"])), mesh["estimate"]
     if not speeds:
         return *start, "does not fit"
     rates = (f"{speeds[f'{phase}_tokens_per_second']:,.0f}" for phase in ("decode", "prefill"))
     latency, ratio = 1000 * speeds["stream_seconds_per_token"], speeds["prefill_gpus_per_decode_gpu"]
     sizes = (f"{mesh[name]:,}" for name in ("kv_tokens", "max_context"))
-    return *start, *sizes, f"{speeds['ttft_seconds']:.3f}", f"{latency:.1f}", speeds["streams"], *rates, f"{ratio:.2f}"
+    times, binds = (f"{speeds['ttft_seconds']:.3f}", f"{latency:.1f}"), speeds["binds"].split()[0]
+    return *start, *sizes, *times, speeds["streams"], *rates, f"{ratio:.2f}", binds
 
 
 def _gib(size: int) -> str:

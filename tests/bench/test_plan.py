@@ -74,7 +74,7 @@ def test_no_mesh_is_chosen_that_holds_less_than_was_asked_or_a_shorter_context()
 
 def test_estimates_stay_within_the_context_that_is_served():
     speeds = plan("glm-4.5-air", Options(mesh="tp=4,ep=4", max_context=1000), Question())["estimate"]
-    assert (speeds["context"], speeds["prompt_tokens"]) == (1000, 1000)
+    assert (speeds["context"], speeds["prompt_tokens"]) == (1000, 875)
 
 
 def test_what_does_not_fit_says_why(capsys):
@@ -171,7 +171,7 @@ def test_drafts_are_estimated_as_far_as_there_are_rows_for_them(tmp_path, capsys
     alone, together = answer["speculation"]["estimate"].values()
     assert [(step["drafts"], step["tokens_per_step"]) for step in (alone, together)] == [(3, 1.875), (1, 1.5)]
     assert 1.1 < alone["tokens_per_second"] * answer["estimate"]["stream_seconds_per_token"] < 1.875
-    assert alone["breakdown"]["experts"] > 2 * answer["estimate"]["stream_breakdown"]["experts"]
+    assert alone["breakdown"]["weights"] > 1.3 * answer["estimate"]["stream_breakdown"]["weights"]
     full = planned(64, tmp_path)["speculation"]["estimate"]["all_streams"]
     assert (full["drafts"], full["tokens_per_step"]) == (0, 1)
     assert 0 < full["breakdown"]["draft head"] < together["breakdown"]["draft head"] / 2

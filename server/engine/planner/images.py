@@ -1,8 +1,7 @@
 """Whether a launch has room for its vision tower, for how large an image, and what the tower's work costs."""
 
+import copy
 import math
-
-from flax import nnx
 
 from ....checkpoints.stored import linears
 from ....model.decoder import Decoder
@@ -10,10 +9,10 @@ from ....model.vision.config import Matrix, Stage, Vision
 from ....model.vision.tower import Tower
 from ..options import Options
 from ..plan import ImageLimits, Limits
+from .estimates import estimate
 from .machine import Machine
 from .memory import GIB, measure
 from .meshes import Candidate
-from .roofline import estimate
 
 FEWEST_PATCHES = 1024  # of the largest image: below this it could show nothing
 KEPT_TOKENS = 4096  # at least, besides the largest image's
@@ -29,7 +28,7 @@ def with_tower(chosen: Candidate, vision: Vision, options: Options, machine: Mac
     """
     if chosen.footprint.fault:
         return chosen, chosen.footprint.fault
-    decoder, before, fault = nnx.clone(chosen.decoder), chosen.footprint.limits, ""
+    decoder, before, fault = copy.copy(chosen.decoder), chosen.footprint.limits, ""
     decoder.tower = Tower(vision, decoder.dtype, decoder.layout)
     patches = min(vision.max_patches, before.max_context * vision.merge**2)
     fewest = min(patches, FEWEST_PATCHES) if vision.rope else patches  # a tile has one size

@@ -1,7 +1,7 @@
 """The devices that an engine has, or that a plan supposes."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -10,6 +10,7 @@ from ....kernels.gpus import GPUS, Gpu
 from ..host_memory import host_memory
 from ..hosts import Hosts
 from ..options import Options
+from .costs import Costs
 
 GPU_MEMORY_FRACTION = 0.9
 
@@ -21,6 +22,7 @@ class Machine:
     gpu: Gpu  # for estimates; a CPU or an unknown GPU has its meshes ranked as an H100 would
     budget: int  # the bytes of each device that weights, pool and working memory may take together
     on_cpu: bool = False
+    costs: Costs = field(default_factory=Costs)
 
 
 def suppose_machine(gpu: str, devices: int, per_host: int, options: Options) -> Machine:

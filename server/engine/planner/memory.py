@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from ....checkpoints.describe import stages_of
+from ....checkpoints.stored import holders
 from ....kernels.pages import PAGE_SIZE
 from ....kernels.prefill_attention import WINDOW_BYTES
 from ....model.cache import CacheSpec
@@ -18,6 +18,7 @@ from ....model.decoder import Decoder
 from ....model.drafts import ngram
 from ....model.layers.experts import MLP
 from ....model.layers.parameters import Linear, Source, Table
+from ....model.module import modules_of
 from ....model.step import attention_heads, expanded_heads
 from ....model.vision.config import Matrix
 from ....model.vision.tower import Tower, key_tile
@@ -53,11 +54,18 @@ class Footprint:
         return self.limits.ranks * self.limits.pages * self.limits.page_size
 
 
-def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
-    """The options count the whole replica, and each dp rank gets an equal part. All stages have the same limits."""
-    stages = [_measure_stage(stage, decoder.cache, options, machine, images) for stage in stages_of(decoder)]
-    fullest = min(stages, key=lambda each: (not each.fault, each.limits.pages, -each.weights))
-    least = {name: min(getattr(each.limits, name) for each in stages) for name in ("slots", "snapshots")}
+def measure(
+    decoder: Decoder,
+    options: Options,
+    machine: Machine,
+    images: ImageLimits | None = None,
+    stages: list[Decoder] | None = None,
+) -> Footprint:
+    """The options count the whole replica, and each dp rank gets an equal part. All `stages` have the same limits."""
+    moved = decoder.cache
+    found = [_measure_stage(stage, moved, options, machine, images) for stage in stages or stages_of(decoder)]
+    fullest = min(found, key=lambda each: (not each.fault, each.limits.pages, -each.weights))
+    least = {name: min(getattr(each.limits, name) for each in found) for name in ("slots", "snapshots")}
     return dataclasses.replace(fullest, limits=dataclasses.replace(fullest.limits, **least))
 
 
@@ -94,7 +102,7 @@ def _measure_stage(
     if options.role != "both" or limits.has_tiers:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
         limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // (tier_page or whole_page), most)))
-    weights, working = size_of(nnx.state(decoder)), working_bytes(decoder, limits, on_cpu)
+    weights, working = sum(map(own_size, holders(decoder))), working_bytes(decoder, limits, on_cpu)
     working += image_bytes(decoder.tower, images) if decoder.tower and images else 0
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
@@ -158,7 +166,7 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
         chosen = copies * (2 * mlp.down.outputs + 4 * mlp.down.shape[3]) * size
         return mlp.split.ranks * (chosen + config.hidden * (4 + size))
 
-    mlp = max(mlp_row(module) for _, module in nnx.iter_modules(decoder) if isinstance(module, MLP))
+    mlp = max(mlp_row(module) for module in modules_of(decoder) if isinstance(module, MLP))
     shape, heads = config.attention, attention_heads(config, decoder.layout).queries
     attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
     window = 0  # of expanded keys and values

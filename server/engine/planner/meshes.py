@@ -1,5 +1,7 @@
 """Which meshes can hold a model, and which of them is best."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +14,9 @@ from ....model.decoder import Decoder
 from ....sharding.layout import Layout
 from ....sharding.mesh import Mesh, all_meshes, fewest_devices, fixes_devices, format_axes
 from ..options import Options
+from .estimates import TYPICAL_CONTEXT, TYPICAL_PROMPT, Estimate, estimate
 from .machine import Machine
 from .memory import Footprint, measure
-from .roofline import TYPICAL_CONTEXT, TYPICAL_PROMPT, Estimate, estimate
 
 SUGGESTIONS = 3
 MOST_SLOWDOWN = 2  # of a long prompt, against the mesh that is quickest at it
@@ -56,25 +58,51 @@ class Planner:
     context: int = TYPICAL_CONTEXT  # of the estimates
     prompt: int = TYPICAL_PROMPT
 
+    def shard(self, mesh: Mesh, dispatch: str) -> Decoder:
+        """Raises ValueError if the model cannot be cut for the mesh, or the strategy cannot serve it."""
+        rules, placement = self.options.sharding, self.options.placement
+        return shard_decoder(self.whole, mesh, rules, self.kernels, dispatch=dispatch, placement=placement)
+
     def consider(self, mesh: Mesh, dispatch: str | None = None) -> Candidate:
-        """Raises ValueError if the model cannot be cut for the mesh, or that one of `strategies` cannot serve it."""
-        options, dispatch = self.options, dispatch or self.options.strategies[0]
-        decoder = shard_decoder(
-            self.whole, mesh, options.sharding, self.kernels, dispatch=dispatch, placement=options.placement
-        )
-        footprint = measure(decoder, self.options, self.machine)
-        return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, self.prompt, self.context))
+        """Raises as `shard` does. Without a strategy, it takes the best that the options allow.
+
+        A CPU only emulates the others' collectives, so it keeps to the first.
+        """
+        first, *others = (dispatch,) if dispatch else self.options.strategies
+        found = [self._candidate(self.shard(mesh, first))]
+        for each in () if self.machine.on_cpu else others:
+            with contextlib.suppress(ValueError):
+                found.append(self._candidate(self.shard(mesh, each)))
+        return max(found, key=lambda each: (not each.footprint.fault, each.footprint.limits.max_context, each.merit))
 
     def rank(self) -> list[Candidate]:
         """The meshes that the options allow and the model can be cut for, best first. The last may not fit.
 
         Those that are far too slow for a long prompt come after the others. Beyond that, no speed makes up for
-        refusing a request, so those that serve the longest context come first.
+        refusing a request, so those that serve the longest context come first. Pipelines that were not asked for are
+        tried only if nothing else fits.
         """
-        allowed = allowed_meshes(self.whole.config, self.options, self.machine)
-        found, reasons = self._try(allowed)
+        return self._ranked
+
+    def choose(self) -> Candidate:
+        best = self.rank()[0]
+        if fault := best.footprint.fault:
+            _refuse(
+                self.options, self.machine, fault, [each.mesh for each in self._try_all() if not each.footprint.fault]
+            )
+        return best
+
+    @functools.cached_property
+    def _ranked(self) -> list[Candidate]:
+        config, axes, devices = self.whole.config, self.options.axes, self.machine.devices
+        _check_options(config, self.options)
+        found, reasons = self._try(meshes := meshes_with(axes, devices))
         if not found:
-            _refuse(self.options, self.machine, reasons[0], [each.mesh for each in self._try_all()])
+            allowed = allowed_meshes(config, self.options, self.machine)
+            _refuse(self.options, self.machine, reasons[allowed[0]], [each.mesh for each in self._try_all()])
+        if all(each.footprint.fault for each in found) and not config.head:
+            pipelines = self._try(mesh for mesh in meshes_with(axes, devices, pipelines=True) if mesh not in meshes)[0]
+            found += [each for each in pipelines if not each.footprint.fault]
 
         quickest = min(
             (each.estimate.long_ttft_seconds for each in found if not each.footprint.fault), default=math.inf
@@ -89,29 +117,33 @@ class Planner:
 
         return sorted(found, key=place)
 
-    def choose(self) -> Candidate:
-        best = self.rank()[0]
-        if fault := best.footprint.fault:
-            _refuse(
-                self.options, self.machine, fault, [each.mesh for each in self._try_all() if not each.footprint.fault]
-            )
-        return best
+    def _candidate(self, decoder: Decoder) -> Candidate:
+        footprint = measure(decoder, self.options, self.machine)
+        return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, self.prompt, self.context))
 
     def _try_all(self) -> list[Candidate]:
         return self._try(all_meshes(self.machine.devices, self.options.axes.get("pp", 1)))[0]
 
-    def _try(self, meshes: Iterable[Mesh]) -> tuple[list[Candidate], list[str]]:
-        found, reasons = [], []
+    def _try(self, meshes: Iterable[Mesh]) -> tuple[list[Candidate], dict[Mesh, str]]:
+        found, reasons = [], {}
         for mesh in meshes:
             try:
                 found.append(self.consider(mesh))
             except ValueError as error:
-                reasons.append(str(error))
+                reasons[mesh] = str(error)
         return found, reasons
 
 
-def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[Mesh]:
-    """Those with the axes that were given, as far as the config alone can tell. So it can refuse before a download."""
+def meshes_with(axes: Mapping[str, int], devices: int, *, pipelines: bool = False) -> list[Mesh]:
+    """Those that have the axes that were given. If pp is left open, it is 1 unless `pipelines` are wanted."""
+    if fixes_devices(axes) and fewest_devices(axes) != devices:
+        return []
+    given = {"cp": 1, "pp": 1, **axes} if fixes_devices(axes) else axes
+    stages = [given.get("pp", 1)] if "pp" in given or not pipelines else range(1, devices + 1)
+    return [mesh for pp in stages for mesh in all_meshes(devices, pp) if given.items() <= vars(mesh).items()]
+
+
+def _check_options(config: Config, options: Options) -> None:
     if (options.max_context or 0) > config.max_context:
         raise ValueError(f"--max-context is {options.max_context}, but the model was made for {config.max_context}")
     placement, routed = options.placement, {number for number, kind in enumerate(config.layers) if kind.has_experts}
@@ -119,15 +151,19 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
     if not routed and options.strategies[0] != "all-gather":
         raise ValueError(f"--dispatch {options.dispatch} does nothing, as the model has no experts")
 
+
+def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[Mesh]:
+    """Those with the axes that were given, as far as the config alone can tell. So it can refuse before a download."""
+    _check_options(config, options)
+
     def fault(mesh: Mesh) -> str | None:
         try:
-            Decoder(config, layout=Layout(mesh, options.sharding, {}, options.strategies[0], placement))
+            Decoder(config, layout=Layout(mesh, options.sharding, {}, options.strategies[0], options.placement))
         except ValueError as error:
             return str(error)
 
     axes, meshes = options.axes, all_meshes(machine.devices, options.axes.get("pp", 1))
-    given = {"cp": 1} | axes if fixes_devices(axes) else axes
-    faults = {mesh: fault(mesh) for mesh in meshes if given.items() <= vars(mesh).items()}
+    faults = {mesh: fault(mesh) for mesh in meshes_with(axes, machine.devices)}
     if fixes_devices(axes) and fewest_devices(axes) != machine.devices:
         product = "pp x " * ("pp" in axes) + "dp x tp"
         reason = f"{product} is {fewest_devices(axes)}, but must be the number of devices, which is {machine.devices}"

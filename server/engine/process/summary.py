@@ -34,6 +34,8 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
             else "chosen by its estimates; `ascua plan` ranks the others"
         )
         log.info("Mesh: %s (%s), on %d devices, %d on each host", chosen.mesh, how, machine.devices, machine.per_host)
+        if decoder.layout.split("experts").ways > 1:
+            log.info("Dispatch: %s%s", decoder.layout.dispatch, " (auto)" * (options.dispatch == "auto"))
         log.info("Copied: %s", describe_copies(decoder))
     weights, pool, kv = footprint.weights / GIB, footprint.pool / GIB, jnp.dtype(decoder.kv_dtype).name
     tokens, context = footprint.kv_tokens, footprint.limits.max_context
