@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from flax import nnx
 
 
 class Module(nnx.Module, pytree=False):
-    """It is split and merged, but never passed to JAX. Flax's checks for that took most of the time to build one."""
+    """Flax's own pytrees check each attribute as it is set, which takes most of the time. So JAX splits these."""
 
     def __init_subclass__(cls, **more: Any) -> None:
         super().__init_subclass__(pytree=False, **more)
+        jax.tree_util.register_pytree_node(cls, _flatten, lambda graph, states: nnx.merge(graph, *states))
 
 
 def modules_of(module: nnx.Module) -> Iterator[nnx.Module]:
@@ -20,3 +22,8 @@ def modules_of(module: nnx.Module) -> Iterator[nnx.Module]:
         if nnx.Module in type(attributes[name]).__mro__:
             yield from modules_of(attributes[name])
     yield module
+
+
+def _flatten(module: Module) -> tuple[list[Any], Any]:
+    graph, state = nnx.split(module)
+    return [state], graph

@@ -23,7 +23,7 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
 
     The text says why `auto` passed over the MTP layer, if it did.
     """
-    with _found(model) as folder:
+    with _found(model, options.revision) as folder:
         config, own = read_config(folder, options.layers), replace(options, random_weights=_lacks(folder, options))
         if options.speculate in DRAFTERS:
             return choose_head(folder, with_head(config, own), own, machine, kernels)[1:]
@@ -45,17 +45,17 @@ def full_name(model: str) -> str:
 
 
 def describe_sight(model: str, options: Options) -> Sight:
-    with _found(model) as folder:
+    with _found(model, options.revision) as folder:
         return open_sight(folder, replace(options, random_weights=_lacks(folder, options)))
 
 
 @contextlib.contextmanager
-def _found(model: str, *, is_head: bool = False) -> Iterator[Path]:
+def _found(model: str, revision: str | None = None, *, is_head: bool = False) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         if not Path(model).expanduser().exists() and (known := known_config(model)):
             (folder := Path(scratch, "config.json")).write_text(json.dumps(known))
         else:
-            folder = find_model(model, may_be_config=True, is_head=is_head)
+            folder = find_model(model, revision, may_be_config=True, is_head=is_head)
         yield folder
 
 
