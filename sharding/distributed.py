@@ -19,6 +19,8 @@ def start_jax(channel: Channel, silence_seconds: float) -> str:
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     _bypass_proxy(cluster.leader.strip("[]"))
     jax.config.update("jax_enable_preemption_service", False)  # or it takes SIGTERM for itself
+    # gloo pairs messages by their program's fingerprint, which would cover the path and stack that each host traced in.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         f"{cluster.leader}:{port}",
         cluster.hosts,
