@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ....checkpoints.describe import stages_of
 from ....checkpoints.stored import holders, linears
 from ....kernels.backend import Kernels
 from ....model.decoder import Decoder
@@ -36,7 +37,11 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
         log.info("Mesh: %s (%s), on %d devices, %d on each host", chosen.mesh, how, machine.devices, machine.per_host)
         if decoder.layout.split("experts").ways > 1:
             log.info("Dispatch: %s%s", decoder.layout.dispatch, " (auto)" * (options.dispatch == "auto"))
-        log.info("Copied: %s", describe_copies(decoder))
+        stages = stages_of(decoder)
+        if len(stages) > 1:
+            log.info("Stages: layers %s", ", ".join(f"{each.layers[0]} to {each.layers[-1]}" for each in stages))
+        if chosen.mesh.stage_devices > 1:
+            log.info("Copied: %s", describe_copies(stages[0]))
     weights, pool, kv = footprint.weights / GIB, footprint.pool / GIB, jnp.dtype(decoder.kv_dtype).name
     tokens, context = footprint.kv_tokens, footprint.limits.max_context
     log.info(
