@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import logging
 import os
 import shlex
 import sys
@@ -27,7 +28,7 @@ from .parallel_flags import AXES, SWITCHES, choose_gpus
 from .server.engine.messages import EngineDied
 from .server.engine.options import MOST_HEAD_DRAFTS, MOST_SECONDS, PRECISIONS, Options
 from .server.http.options import DRAIN_SECONDS
-from .server.logs import progress_bar, show_logs
+from .server.logs import FORMATS, LEVELS, holding_logs, logs_json, progress_bar, set_logs
 from .speculative_flags import add_speculative_flags
 
 SWEPT = ("mesh", *PRECISIONS)
@@ -35,12 +36,15 @@ TEMPERATURE = 0.7  # of a chat in the terminal
 
 
 def main() -> None:
-    show_logs()
-    arguments = parse_arguments(sys.argv[1:])
+    with holding_logs():
+        arguments = parse_arguments(sys.argv[1:])
+        set_logs(vars(arguments).get("log_level"), vars(arguments).get("log_format"))
     try:
         arguments.run(arguments)
     except (ValueError, OSError, EngineDied) as error:
-        sys.exit(f"ascua: {error}")
+        if logs_json():
+            logging.getLogger(__name__).error("Stopping: %s", error)
+        sys.exit(1 if logs_json() else f"ascua: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -57,6 +61,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add("queue", str, None, "sqlite:///PATH, postgresql://... or off (a file in ~/.local/share/ascua)")
     serve.add("queue_lease", whole_number(1, 3600), 30, "seconds after which a lost replica's queued items return")
     serve.add_switch("store_responses", "keep /v1/responses' replies in the queue's database, for later turns to name")
+    serve.add_list("operator_key", "a bearer key for /reset_prefix_cache and the like", "--admin-api-key")
+    serve.add("profile_dir", Path, "profiles", "the folder to which /stop_profile writes")
+    serve.add_switch("metrics_by_account", "count tokens by account in /metrics, which needs no key")
     serve.add_list("allowed_media_domains", "hosts from which an image's URL is fetched", nargs="+", metavar="HOST")
     add_engine_flags(serve, "prompts", "drafts", "tiers", "serving", "cluster", "role", "pools")
     add_placement_flags(serve)
@@ -183,6 +190,9 @@ def _add_listening_flags(command: Command) -> None:
     command.add("port", whole_number(0, 65535), 8000, "the port to listen at; 0 takes a free one")
     command.add_list("api_key", "a bearer key, as KEY or ACCOUNT:KEY")
     command.add_switch("allow_no_key", "listen beyond loopback without a key")
+    command.add("log_level", str.lower, "info", "the least that is logged", "--uvicorn-log-level", choices=LEVELS)
+    command.add("log_format", str.lower, "text", "json is an object on each line", choices=FORMATS)
+    command.add("otlp_traces_endpoint", str, None, "where traces go: grpc://HOST:4317 or http://HOST:4318/v1/traces")
     command.add("shutdown_timeout", number(0, MOST_SECONDS), DRAIN_SECONDS, "seconds for open requests, after SIGTERM")
     command.add("ssl_certfile", Path, None, "serve HTTPS, with this certificate and its chain", metavar="PEM")
     command.add("ssl_keyfile", Path, None, "its key, unless the same file has it", metavar="PEM")
