@@ -1,7 +1,7 @@
 """What becomes of each flag of vLLM's or SGLang's that is not simply another spelling of one of ours.
 
-A row's names take one value if they end in `=`, and any number if in `=...`. A `*` stands for any letters. The first
-row that matches holds. Text is what the flag means here, with `{}` for its value.
+A row's names take one value if they end in `=`, and any number if in `=...`. A `*` stands for any letters. A name in
+full goes before the first such pattern that matches. Text is what the flag means here, with `{}` for its value.
 """
 
 from dataclasses import dataclass
@@ -30,6 +30,9 @@ AS_STORED = Unneeded("each matrix's format is read from the checkpoint")
 ALREADY = Unneeded("that is the default")
 LOGGED = Unneeded("each request has one line in the log, without its prompt or reply")
 EDIT_CONFIG = Refused("serve a folder whose config.json has the change")
+NO_POOLING = Refused("Ascua only generates; keep the other server for embeddings and scores")
+WHOLE_PROMPTS = Refused("give a --max-step-tokens as large as the longest prompt")
+TIERS = Refused("give --host-cache-gb, --disk-cache or --kv-store")
 NO_OFFLOAD = Refused("weights stay on the GPUs; --weights int4 makes them smaller, and `ascua plan` says what fits")
 
 SERVE: Table = {
@@ -59,8 +62,8 @@ SERVE: Table = {
     "--enable-lora --lora-*=... --max-lora*=": Refused("merge the adapter into the checkpoint"),
     "--cpu-offload-gb=": {"0": ALREADY, "*": NO_OFFLOAD},
     "--kt-*=": NO_OFFLOAD,
-    "--task= --runner=": {"auto generate": ALREADY, "*": Refused("Ascua only generates: it has no embeddings")},
-    "--is-embedding": Refused("Ascua only generates: it has no embeddings"),
+    "--task= --runner=": {"auto generate": ALREADY, "*": NO_POOLING},
+    "--is-embedding": NO_POOLING,
     # Prompts and replies
     "--enable-auto-tool-choice --tool-call-parser= --reasoning-parser= --enable-reasoning": PARSED,
     "--tool-parser-plugin= --reasoning-parser-plugin=": Refused("leave it out: Kimi's and GLM's forms are built in"),
@@ -89,8 +92,8 @@ SERVE: Table = {
     # Memory and scheduling
     "--max-model-len=": {"auto -1": ALREADY},
     "--enable-prefix-caching": "--no-prefix-cache=false",
-    "--no-enable-chunked-prefill": Refused("give a --max-step-tokens as large as the longest prompt"),
-    "--chunked-prefill-size=": {"-1": Refused("give a --max-step-tokens as large as the longest prompt")},
+    "--no-enable-chunked-prefill": WHOLE_PROMPTS,
+    "--chunked-prefill-size=": {"-1": WHOLE_PROMPTS},
     "--enable-chunked-prefill --enable-mixed-chunk --async-scheduling --disable-overlap-schedule": SCHEDULED,
     "--max-prefill-tokens= --schedule-policy= --schedule-conservativeness= --num-scheduler-steps=": SCHEDULED,
     "--num-continuous-decode-steps= --stream-interval= --enable-two-batch-overlap --enable-dbo": SCHEDULED,
@@ -102,19 +105,20 @@ SERVE: Table = {
     ),
     "--kv-cache-memory-bytes= --num-gpu-blocks-override=": Refused("give --kv-tokens"),
     "--kv-offloading-size=": "--host-cache-gb={}",
-    "--kv-offloading-backend=": {"native": ALREADY, "*": Refused("give --host-cache-gb, --disk-cache or --kv-store")},
-    "--enable-hierarchical-cache --hicache-*= --enable-lmcache": Refused(
-        "give --host-cache-gb, --disk-cache or --kv-store"
-    ),
+    "--kv-offloading-backend=": {"native": ALREADY, "*": TIERS},
+    "--enable-hierarchical-cache --hicache-*= --enable-lmcache": TIERS,
     "--enable-sleep-mode --enable-memory-saver": Refused("stop the server; its next start compiles nothing"),
     # Kernels
     "--enforce-eager --disable-cuda-graph": "--cuda-graphs=off",
     "--compilation-config*= -cc*= -O= -O? --optimization-level= --enable-torch-compile --skip-server-warmup": COMPILED,
-    "--cuda-graph-*=... --cudagraph-*=... --max-cudagraph-capture-size= --max-seq-len-to-capture=": COMPILED,
+    "--cuda-graph-max-bs*= --cuda-graph-*=... --cudagraph-*=... --disable-piecewise-cuda-graph": COMPILED,
+    "--max-cudagraph-capture-size= --max-seq-len-to-capture=": COMPILED,
+    "--device=": {"auto cuda": ALREADY, "*": Refused("leave it out: NVIDIA's GPUs are used if JAX finds any")},
     "--*attention-backend= --attention-config*= --moe-backend= --moe-runner-backend= --linear-backend=": KERNELS,
     "--nsa-*-backend= --dsa-*-backend= --sampling-backend= --dcp-comm-backend= --enable-flashinfer-*": KERNELS,
     "--disable-shared-experts-fusion --disable-custom-all-reduce --enable-symm-mem --enable-p2p-check": KERNELS,
     # Several devices. Their numbers are in parallel_flags.py
+    "--prefill-context-parallel-size= -pcp= --attn-cp-size=": {"1": ALREADY, "*": Refused("give --cp, or --pp")},
     "--enable-deepep-moe --enable-ep-moe": "--enable-expert-parallel",
     "--moe-a2a-backend=": {"none": ALREADY, "*": "--enable-expert-parallel"},
     "--all2all-backend= --deepep-mode= --deepep-config= --moe-dense-tp-size= --enable-dp-lm-head": PLANNED,

@@ -144,6 +144,8 @@ class _Translation:
             self._parser.set_defaults(**{action.dest: False})
         elif (opposite := f"--no-{name[2:]}") in self._own or opposite in self._rows:
             self._use(opposite, None)
+        elif (row := self._row(name)) and isinstance(row.outcomes["*"], Unneeded):
+            self._pass_over(Unneeded("there is no such switch here"), opposite)
 
     def _pass_over(self, outcome: Unneeded | Refused, name: str) -> None:
         self._passed_over.setdefault(outcome, []).append(name)

@@ -26,15 +26,16 @@ SWITCHES = {
 
 def mesh_of(arguments: argparse.Namespace) -> str | None:
     given = vars(arguments)
-    sizes = [f"{axis}={size}" for axis in AXES if (size := given.get(axis))]
-    text = ",".join(filter(None, [given.get("mesh"), *sizes]))
-    axes = parse_axes(text) if text else {}
-    dp, tp = axes.get("dp", 1), axes.get("tp", 1)
-    if given.get("enable_dp_attention") and dp > 1:  # SGLang's tp then counts every rank's devices
+    sizes = {axis: size for axis in AXES if (size := given.get(axis))}
+    if given.get("enable_dp_attention") and "dp" in sizes:
+        dp, tp = sizes["dp"], sizes.get("tp", 1)
         if tp % dp:
             raise ValueError(f"with --enable-dp-attention, --dp-size {dp} must divide --tp-size {tp}")
-        axes["tp"] = tp = tp // dp
+        sizes["tp"] = tp // dp
+    text = ",".join(filter(None, [given.get("mesh"), format_axes(sizes)]))
+    axes = parse_axes(text) if text else {}
     if given.get("enable_expert_parallel"):
+        dp, tp = axes.get("dp", 1), axes.get("tp", 1)
         if not fixes_devices(axes):
             log.warning("Ignoring --enable-expert-parallel: with no sizes, the planner chooses the whole mesh")
         elif axes.setdefault("ep", dp * tp) != dp * tp:

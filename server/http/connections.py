@@ -3,11 +3,12 @@
 Each mending method can go once tests/server/api/test_connections.py passes without it.
 """
 
+import asyncio
 import contextlib
 import fcntl
-import functools
 import ssl
 import termios
+from typing import Any
 
 import hypercorn.asyncio.run
 import hypercorn.protocol.h2
@@ -16,6 +17,7 @@ from h2.events import DataReceived, Event
 from h2.exceptions import ProtocolError
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Config
+from hypercorn.events import Closed
 from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol, StreamBuffer
 
 
@@ -42,16 +44,16 @@ class Connection(TCPServer):
     def is_busy(self) -> bool:
         """Whether it has an open request, or bytes of a response that have yet to reach the client's machine."""
         protocol = self.protocol.protocol
-        if protocol.streams if isinstance(protocol, H2Protocol) else protocol.stream:
-            return True
-        with contextlib.suppress(OSError, ValueError):  # it has closed, or this is not Linux
+        return bool(protocol.streams if isinstance(protocol, H2Protocol) else protocol.stream) or self._is_sending
+
+    @property
+    def _is_sending(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, TypeError):  # it has closed, or this is not Linux
             if any(fcntl.ioctl(self.writer.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))):
                 return True
         return bool(self.writer.transport.get_write_buffer_size())
 
     async def run(self) -> None:
-        if self.config.ssl_enabled:  # Hypercorn closes twice, after which any use of a TLS transport raises
-            self.writer.close = functools.cache(self.writer.close)
         try:
             await super().run()
         finally:
@@ -64,13 +66,34 @@ class Connection(TCPServer):
         self._client_closed = True
         await self.idle_task.stop()
 
-    async def _close(self) -> None:
-        with contextlib.suppress(OSError):  # the client did not end its side of TLS as it should
-            await super()._close()
-
     async def _idle_timeout(self) -> None:
         if not self._client_closed:  # a response that ends later starts the timer again
             await super()._idle_timeout()
+
+
+class _TlsConnection(Connection):
+    """Ends once the client has everything. asyncio would wait 30 s for a goodbye, which no idle client says."""
+
+    async def _initiate_server_close(self) -> None:
+        await self.protocol.handle(Closed())
+        await self._end()
+
+    async def _close(self) -> None:
+        await self._end()
+        await self.idle_task.stop()
+
+    async def _end(self) -> None:
+        if not self.writer.is_closing():  # after a second close, any use of the transport raises
+            self.writer.close()
+        try:
+            while self.writer.get_extra_info("socket") and self._is_sending and not self.context.terminated.is_set():
+                await asyncio.sleep(0.05)
+        finally:
+            self.writer.transport.abort()
+
+
+def _connection(app: Any, loop: Any, config: HttpConfig, *others: Any) -> Connection:
+    return (_TlsConnection if config.ssl_enabled else Connection)(app, loop, config, *others)
 
 
 class _Http2(H2Protocol):
@@ -106,6 +129,6 @@ class _Buffer(StreamBuffer):
 
 
 # No setting chooses the classes.
-hypercorn.asyncio.run.TCPServer = Connection  # pyright: ignore
+hypercorn.asyncio.run.TCPServer = _connection  # pyright: ignore
 hypercorn.protocol.H2Protocol = _Http2  # pyright: ignore
 hypercorn.protocol.h2.StreamBuffer = _Buffer  # pyright: ignore

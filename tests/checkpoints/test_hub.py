@@ -60,6 +60,14 @@ def fetch():
     return open_checkpoint(folder, read_config(folder))
 
 
+def test_a_revision_is_asked_for_by_name(server):
+    fetch_weights("a/b", folder := find_model("a/b", "v2"))
+    assert folder.name == COMMIT and ("GET", "v2") in server.asked and ("GET", INFO) not in server.asked
+    server.faults = {("GET", "v3"): [404]}
+    with pytest.raises(ValueError, match="did not provide its revision v3"):
+        find_model("a/b", "v3")
+
+
 def test_each_file_is_tried_again_and_what_has_arrived_is_kept(server):
     server.faults = {("GET", INFO): [0, 502, 429], ("GET", SHARD): [503, 503], ("GET", "config.json"): [500]}
     assert "lm_head.weight" in fetch()
