@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
     collectives: Sequence[Collective]
     launches: int = 0  # of XLA's, to pack and unpack rows
     copied: float = 0  # the bytes that those read and write
-    submissions: int = 0  # from the host, if a collective cannot be part of a CUDA graph
+    submissions: int = 0  # from the host, if a collective that crosses between hosts cannot be part of a CUDA graph
 
 
 class Exchange(ABC):

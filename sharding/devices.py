@@ -19,6 +19,7 @@ GPU_OPTIONS: dict[str, Any] = {
     # The pool fills memory on purpose. XLA would take that for pressure, and repeat work and collectives to save some.
     "xla_disable_hlo_passes": "rematerialization",
     "xla_enable_command_buffers_during_profiling": True,  # or a trace would show a step without its CUDA graphs
+    "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,  # XLA's own kernel does not reach other hosts
 }
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE,COLLECTIVES"
 if jax.__version_info__ >= (0, 12):

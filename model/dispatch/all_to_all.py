@@ -17,7 +17,8 @@ from ...sharding.traffic import Collective
 from ..config import Routing
 from ..exchange import CHOICE_BYTES, Arrived, Exchange, Traffic, add_rows, expert_split, own_slots, owners_of
 
-LAUNCHES, SUBMISSIONS = 16, 5  # of a layer, as compiled
+LAUNCHES = 10  # in a layer, as compiled
+SUBMISSIONS = 6  # its three collectives and what lies between: across hosts, NCCL needs the sizes on the host
 
 
 class Dispatch(Exchange):

@@ -11,6 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ....kernels.backend import Kernels
+from ....model.decoder import Decoder
+from ....model.exchange import strategy_of
+from ....sharding.devices import Devices
 from ..hosts import Hosts, give_up
 from ..messages import Request
 from ..options import Options
@@ -36,6 +39,14 @@ Step = tuple[StepPlan, StepResult]
 def wants_graphs(options: Options, kernels: Kernels) -> bool:
     """Plain JAX kernels have long loops, which a graph would unroll in every layer."""
     return options.cuda_graphs == "auto" and kernels.name == "hopper" and options.role != "prefill"
+
+
+def fits_in_graphs(decoder: Decoder, devices: Devices) -> bool:
+    routing, layout, crosses_hosts = decoder.config.routing, decoder.layout, len(devices.local) < len(devices.all)
+    if routing and crosses_hosts and strategy_of(layout).traffic(routing, layout, 1, 1).submissions:
+        log.info("Whole-step CUDA graphs: off, as none can hold --dispatch %s across hosts", layout.dispatch)
+        return False
+    return True
 
 
 def compile_graphs(compiler: Compiler) -> Compiled:

@@ -42,7 +42,7 @@ from ..runner.runner import Runner
 from ..scheduler.scheduler import Scheduler
 from ..tiers.opening import Stores
 from .core import EngineCore
-from .graphs import compile_graphs, wants_graphs
+from .graphs import compile_graphs, fits_in_graphs, wants_graphs
 from .opening import activation_dtype, check_draft_travels, open_to_serve, with_head
 from .seeing import open_sight
 from .summary import log_images, log_summary
@@ -166,7 +166,7 @@ def load_runner(
 
 
 def _load_stage(checkpoint: Checkpoint, decoder: Decoder, programs: Programs, devices: Devices, graphs: bool) -> Runner:
-    compiler = Compiler(programs, devices)
+    compiler, graphs = Compiler(programs, devices), graphs and fits_in_graphs(decoder, devices)
     with ThreadPoolExecutor(1) as thread, progress_bar("Loading and compiling") as advance:
         compiling = thread.submit(lambda: (compiler.compile_all(), compile_graphs(compiler) if graphs else {}))
         fill_decoder(decoder, checkpoint, programs.kernels, devices, advance)
