@@ -26,9 +26,10 @@ from .flags import (
 from .launch_line import own_words
 from .parallel_flags import AXES, SWITCHES, choose_gpus
 from .server.engine.messages import EngineDied
-from .server.engine.options import MOST_HEAD_DRAFTS, MOST_SECONDS, PRECISIONS, Options
+from .server.engine.options import MOST_HEAD_DRAFTS, MOST_REDUNDANT, MOST_SECONDS, PRECISIONS, Options
 from .server.http.options import DRAIN_SECONDS
 from .server.logs import FORMATS, LEVELS, holding_logs, logs_json, progress_bar, set_logs
+from .sharding.mesh import MOST_DEVICES
 from .speculative_flags import add_speculative_flags
 
 SWEPT = ("mesh", *PRECISIONS)
@@ -88,6 +89,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
     _add_plan_flags(Command(commands, "plan", "say how best to serve a model on some GPUs, and why", _plan))
     _add_sweep_flags(Command(commands, "sweep", "time real steps over meshes, precisions and batch sizes", _sweep))
+    _add_place_flags(Command(commands, "place", "make an --expert-placement from the measured load", _place))
     _add_bench_flags(Command(commands, "bench", "load any OpenAI-compatible server, and report its speed", _bench))
     _add_eval_flags(Command(commands, "eval", "compare precisions on your own text or questions", _eval))
 
@@ -149,6 +151,15 @@ def _add_sweep_flags(sweep: Command) -> None:
     add_speculative_flags(sweep)
     sweep.omitted, sweep.repeated = ["max_running", "max_context", "no_prefix_cache", *AXES, *SWITCHES], SWEPT
     add_engine_flags(sweep, "cluster")
+
+
+def _add_place_flags(place: Command) -> None:
+    sources = "a server's URL, a saved answer of /expert_load, or a sweep.json; several are added up"
+    place.parser.add_argument("sources", nargs="+", metavar="LOAD", help=sources)
+    place.add("ep", whole_number(2, MOST_DEVICES), 8, "the devices that experts are split over", "--ep-size")
+    place.add("redundant_experts", whole_number(0, MOST_REDUNDANT), 0, "spare copies of busy experts, in each layer")
+    place.add("operator_key", str, None, "the server's, if it has keys")
+    place.add("out", Path, "placement.json", "the file to write")
 
 
 def _add_bench_flags(bench: Command) -> None:
@@ -275,6 +286,12 @@ def _sweep(arguments: argparse.Namespace) -> None:
     grid = Grid({name: vars(arguments).pop(name) for name in SWEPT}, **fields_of(Grid, arguments))
     if not sweep(arguments.model, options_of(arguments), grid):
         sys.exit("ascua: some meshes' log-probabilities differ from the first's")
+
+
+def _place(arguments: argparse.Namespace) -> None:
+    from .bench.place import place
+
+    place(arguments.sources, arguments.ep, arguments.redundant_experts, arguments.out, arguments.operator_key)
 
 
 def _bench(arguments: argparse.Namespace) -> None:

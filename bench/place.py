@@ -31,8 +31,8 @@ class _Measured(msgspec.Struct):
         return [*filter(None, [self.load, self.prefill_load]), *(each for row in self.rows for each in row.counts())]
 
 
-def place(sources: Sequence[str], devices: int, redundant: int, out: Path, api_key: str | None) -> None:
-    load = read_load(sources, api_key)
+def place(sources: Sequence[str], devices: int, redundant: int, out: Path, key: str | None) -> None:
+    load = read_load(sources, key)
     layers = place_layers(load, devices, redundant)
     out.write_text(format_placement(layers))
     found = f"the busiest device has {imbalance(load, layers):.3f} times the mean"
@@ -42,11 +42,11 @@ def place(sources: Sequence[str], devices: int, redundant: int, out: Path, api_k
     print(f"Serve with: --expert-placement {out}, on a mesh with ep={devices}")
 
 
-def read_load(sources: Sequence[str], api_key: str | None = None) -> np.ndarray:
+def read_load(sources: Sequence[str], key: str | None = None) -> np.ndarray:
     """[layers, experts], summed over servers and files."""
     total = None
     for source in sources:
-        name, text = asyncio.run(_fetch(source, api_key)) if "://" in source else (source, read_text(Path(source)))
+        name, text = asyncio.run(_fetch(source, key)) if "://" in source else (source, read_text(Path(source)))
         try:
             found = msgspec.json.decode(text, type=_Measured).counts()
         except (msgspec.DecodeError, RecursionError) as error:
@@ -79,8 +79,8 @@ def imbalance(load: np.ndarray, layers: Mapping[int, list[list[int]]]) -> float:
     return float(rows.max(axis=1).sum() / rows.mean(axis=1).sum())
 
 
-async def _fetch(url: str, api_key: str | None) -> tuple[str, bytes]:
-    server = Server(base_url(url.rstrip("/").removesuffix("/expert_load")).parent, api_key, SECONDS)
+async def _fetch(url: str, key: str | None) -> tuple[str, bytes]:
+    server = Server(base_url(url.rstrip("/").removesuffix("/expert_load")).parent, key, SECONDS)
     try:
         async with server.connect() as http, http.get(server.url("expert_load"), allow_redirects=False) as response:
             await require_success(response)

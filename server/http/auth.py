@@ -19,7 +19,7 @@ MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
 MAX_DRAINED_BYTES = 3 * MAX_BODY_BYTES
 BODY_SECONDS = 120.0
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/version")
-OPERATOR_PATHS = ("/reset_prefix_cache", "/start_profile", "/stop_profile")
+OPERATOR_PATHS = ("/reset_prefix_cache", "/start_profile", "/stop_profile", "/expert_load")
 OPERATOR = "key/operator"
 PLAIN_NAME, MOST_NAMES = re.compile(r"[\w.@-]{0,64}", re.ASCII), 10_000  # of the accounts that only paths name
 

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from ..chat.errors import InvalidRequest
 from ..engine.messages import EngineDied
+from ..heat_map import heat_map
 from .errors import ApiError, json_response
 from .service import Service
 
@@ -23,6 +24,7 @@ def routes(service: Service, profile_dir: Path) -> list[Route]:
         Route("/reset_prefix_cache", partial(_reset_prefix_cache, service), methods=["POST"]),
         Route("/start_profile", partial(_profile, service, ("start_profile", str(profile_dir))), methods=["POST"]),
         Route("/stop_profile", partial(_profile, service, ("stop_profile",)), methods=["POST"]),
+        Route("/expert_load", partial(_expert_load, service)),
     ]
 
 
@@ -34,6 +36,15 @@ async def _reset_prefix_cache(service: Service, request: Request) -> Response:
 
 async def _profile(service: Service, question: tuple[str, ...], request: Request) -> Response:
     return json_response({"folder": await _ask(service, *question)})
+
+
+async def _expert_load(service: Service, request: Request) -> Response:
+    if (form := request.query_params.get("format", "json")) not in ("json", "svg"):
+        raise InvalidRequest("format must be json or svg.", "format")
+    report = await _ask(service, "expert_load", _switch(request, "reset"))
+    if form == "json":
+        return json_response(report)
+    return Response(await asyncio.to_thread(heat_map, report["load"]), media_type="image/svg+xml")
 
 
 async def _ask(service: Service, name: str, *arguments: Any) -> Any:

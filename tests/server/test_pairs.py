@@ -21,6 +21,8 @@ IN_CI = random.Random(1171).sample(PAIRS, 2)
 PAIRS += [(feature, "images") for feature in FEATURES]
 PAIRS += [(feature, "stages") for feature in (*FEATURES, "images")]
 PAIRS += [("hosts", "images", "stages"), ("hosts", "pools", "state", "stages"), ("hosts", "state", "tiers", "stages")]
+OF_EXPERTS = "all-to-all", "placement"
+PAIRS += [(feature, own) for own in OF_EXPERTS for feature in (*FEATURES, "images", "stages")] + [OF_EXPERTS]
 IN_CI += [("pools", "tiers", "drafts", "grammars", "stages")]  # much at once, as each start takes long
 PAIRS += IN_CI[-1:]
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
@@ -38,6 +40,10 @@ def start(stack, logs, model, pair, role):
     tp = 1 + ("mesh" in pair or "cp" in pair)
     hosts, pp = 1 + ("hosts" in pair), 1 + ("stages" in pair)
     dp = max(hosts // pp, 1)
+    splits_experts = bool(set(OF_EXPERTS) & set(pair))
+    tp = 2 if splits_experts and dp == 1 else tp
+    ep = dp * tp if splits_experts else 1
+    flags += ["--dispatch=all-to-all"] * ("all-to-all" in pair) + [f"--redundant-experts={ep}"] * ("placement" in pair)
     flags += [f"--cpu-devices={dp * tp * pp // hosts}"]
     if "tiers" in pair:  # in a pool of five pages on each rank
         kv_tokens = 320 * dp
@@ -46,7 +52,7 @@ def start(stack, logs, model, pair, role):
         flags += ["--no-prefix-cache"]
     flags += [
         "--mesh",
-        f"dp={dp},tp={tp},cp={1 + ('cp' in pair)},ep=1,pp={pp}",
+        f"dp={dp},tp={tp},cp={1 + ('cp' in pair)},ep={ep},pp={pp}",
         f"--max-step-tokens={4 * dp}",
     ]
     return stack.enter_context(cluster(logs / role, model, *flags, variables=by_flags() if "hosts" in pair else [{}]))[

@@ -1,4 +1,4 @@
-"""Strategies and placements give the log-probabilities of one device."""
+"""Strategies and placements give the log-probabilities of one device. In CI, test_expert_load.py has both."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def kimi(tmp_path):
     return releases.write_release(tmp_path / "kimi", "kimi-k2.5", num_hidden_layers=3, n_routed_experts=8)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_all_to_all_with_a_placement_on_two_hosts(kimi):
     check([(kimi, {}, {"mesh": "dp=2,tp=2,ep=4"} | ALL_TO_ALL | placed([1, 2], 8, 4, 4))], 4, hosts=2)
 

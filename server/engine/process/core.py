@@ -108,7 +108,9 @@ class EngineCore:
         if self._lacks_masks and scheduler.limits.stages > 1:  # there, requests wait for their masks between steps
             self._send_masks(cast(MaskingDevice, self._device))
         if len(self._running) > (self.ahead if plan else 0):
-            outputs += scheduler.commit(self._running.popleft()())
+            outputs += scheduler.commit(result := self._running.popleft()())
+            if self.expert_load and result.load is not None:
+                self.expert_load.add(result.load)
         self._send_queries()
         scheduler.connector.poll()
         return outputs
