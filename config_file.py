@@ -33,9 +33,7 @@ def _items(loader: yaml.SafeLoader) -> list[tuple[str, list[str]]]:
             return node.value
         return json.dumps(loader.construct_object(node, deep=True), default=str)
 
-    if (root := loader.get_single_node()) is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
         raise ValueError("it must give flags and their values, as in `tensor-parallel-size: 8`")
     loader.flatten_mapping(root)
     nodes = {text(key).lstrip("-"): node for key, node in root.value if not node.tag.endswith(":null")}

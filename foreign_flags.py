@@ -124,7 +124,7 @@ SERVE: Table = {
     "--all2all-backend= --deepep-mode= --deepep-config= --moe-dense-tp-size= --enable-dp-lm-head": PLANNED,
     "--ep-num-redundant-experts= --num-redundant-experts=": "--redundant-experts={}",
     "--enable-eplb --eplb-config*= --init-expert-location=": Refused(
-        "experts do not move while serving; save /expert_load, and start with --expert-placement"
+        "experts do not move while serving; start with an --expert-placement from `ascua place`"
     ),
     "--ep-dispatch-algorithm= --eplb-algorithm=": Unneeded("--expert-placement decides where experts are"),
     "--distributed-executor-backend= --data-parallel-backend=": Unneeded("every host runs this same command"),
@@ -144,7 +144,7 @@ SERVE: Table = {
     # The port
     "--enable-metrics --enable-cache-report --enable-prompt-tokens-details --enable-request-id-headers": ALREADY,
     "--disable-log-requests --disable-log-stats --decode-log-interval= --max-log-len=": LOGGED,
-    "--enable-log-requests --log-requests --log-requests-level= --disable-uvicorn-access-log": LOGGED,
+    "--enable-log-requests --log-requests --log-requests-level= --log-level-http= --disable-uvicorn-access-log": LOGGED,
     "--enable-log-outputs": Refused("log them in a proxy: prompts and replies stay out of Ascua's log"),
     "--enable-trace": Unneeded("--otlp-traces-endpoint turns traces on"),
     "--profiler-config*=": Refused("give --profile-dir"),

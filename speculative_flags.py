@@ -151,6 +151,7 @@ def _pass_over(name: str, value: Any, is_tuning: bool, fixed: Any) -> None:
 
 
 def _count(name: str, value: Any, least: int) -> int | None:
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value  # quoted, as vLLM allows
     if value is not None and (type(value) is not int or value < least):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return value

@@ -164,7 +164,7 @@ allowed-origins:
   - https://b.example
 speculative-config:
   method: mtp
-  num_speculative_tokens: 2
+  num_speculative_tokens: "2"
 """
 
 
@@ -189,6 +189,7 @@ def test_a_config_file_comes_between_the_line_and_the_variables(tmp_path, monkey
         (None, "No such file"),
         ("port: 1\n\tapi-key: secret", "line 2 is not valid YAML"),
         ("--port 8000", "as in `tensor-parallel-size: 8`"),
+        ("# nothing else", "it must give flags"),
         ("port: eighty", "--port: must be a whole number"),
         ("prot: 80", "did you mean --port?"),
         ("enforce-eager: maybe", "--enforce-eager must be one of"),
