@@ -43,7 +43,7 @@ class Division:
     def __init__(self, gpus: int, size: int, pools: list[PrefillPool], workload: Workload) -> None:
         self._fed: list[tuple[int, PrefillPool]] = []  # for 1, 2, ... decode pools
         rates = []  # the tokens a second that each of them can then be kept busy with
-        for count in range(1, gpus // size):
+        for count in range(1, (gpus - 1) // size + 1):
             counted = [((gpus - count * size) // each.replica.mesh.devices, each) for each in pools]
             self._fed.append(best := max(counted, key=lambda pair: pair[0] * pair[1].speeds.requests_per_second))
             rates.append(best[0] * best[1].speeds.requests_per_second * workload.output_tokens / count)

@@ -52,7 +52,7 @@ def describe_sight(model: str, options: Options) -> Sight:
 @contextlib.contextmanager
 def _found(model: str, revision: str | None = None, *, is_head: bool = False) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        if not Path(model).expanduser().exists() and (known := known_config(model)):
+        if not revision and not Path(model).expanduser().exists() and (known := known_config(model)):
             (folder := Path(scratch, "config.json")).write_text(json.dumps(known))
         else:
             folder = find_model(model, revision, may_be_config=True, is_head=is_head)

@@ -110,7 +110,7 @@ def compare(set_up: SetUp) -> list[Json]:
     work, options = Workload.of_lengths(*set_up.lengths), Options(**set_up.options)
     machine, kernels = suppose_machine(set_up.gpu, HOST, HOST, options), kernels_for(set_up.gpu, options)
     whole, _ = describe(set_up.model, options, machine, kernels)
-    search = Search(Planner(whole, options, machine, kernels), whole, work, HOST, set_up.acceptance_length)
+    search = Search(Planner(whole, options, machine, kernels), work, HOST, set_up.acceptance_length)
     replica = search.replica(Mesh(**parse_axes(set_up.mesh)), "all-gather")
     setting, rows = Setting("decode" if set_up.prefill else "both", 8192), []
     for point in set_up.points:

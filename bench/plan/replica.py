@@ -91,7 +91,7 @@ class Replica:
 
     def ladder(self, most: int) -> np.ndarray:
         """Numbers of streams up to the most, in steps of about a tenth."""
-        even = self.mesh.dp * self._pace.plans(math.inf)
+        even = self.mesh.dp * self.mesh.pp
         streams = np.concatenate([LADDER[even > LADDER], even * LADDER, [most]])
         return np.unique(streams[(streams <= most) & (streams > 0)])
 
@@ -114,9 +114,9 @@ class Replica:
         prompts = np.maximum(mesh.dp * load / np.maximum(chance, 1e-9), 1)
         mixed = self._pass(rows, drafts, Rows(prompts, np.maximum(load, 1), chunk, work.prefill_context))
         # A pipeline empties behind a prompt's last chunk, unless another prompt follows.
-        stalled = mixed.total * pace.slowest * (1 + (mesh.pp - 1) * (1 - chance) / chunks)
+        stalled = pace.slowest_stage(mixed) * (1 + (mesh.pp - 1) * (1 - chance) / chunks)
         period = (1 - chance) * step.total + chance * np.maximum(plans * stalled, step.total)
-        ttft = mixed.total * pace.in_passes(chunks)
+        ttft = pace.in_a_row(mixed, chunks)
         cycle, tokens = steps * period + ttft, streams * work.output_tokens
         passes = plain * ((1 - chance) * steps * plans) + mixed * (chance * steps * plans + chunks)
         return Decoding(
@@ -137,9 +137,10 @@ class Replica:
         rows = Rows(self.mesh.dp * own, own, chunk, work.prefill_context)
         step, requests = pace.model.times(rows) + pace.head(rows, 0), rows.sequences * chunk / work.new_tokens
         ttft = pace.prompt_seconds(work.new_tokens, limits.step_tokens, work.prefill_context)
-        rate = float(requests / (step.total * pace.slowest))
+        rate = float(requests / pace.slowest_stage(step))
         return Prefilling(rate, ttft, step, step * (self.mesh.stage_devices / requests))
 
     def _pass(self, streams: Rows, drafts: Number, *prompts: Rows) -> Times:
         """A launch that verifies no drafts has no head."""
-        return self._pace.model.times(streams, *prompts) + self._pace.head(streams, drafts, *prompts) * np.sign(drafts)
+        times = self._pace.model.times(streams, *prompts)
+        return times + self._pace.head(streams, drafts, *prompts) * np.sign(drafts) if np.any(drafts) else times

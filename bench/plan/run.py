@@ -121,20 +121,14 @@ def _workload(question: Question, context: int) -> Workload:
 
 def _search(model: str, planner: Planner, default: Candidate, work: Workload, question: Question, flags: Json) -> Json:
     options, machine, whole = planner.options, planner.machine, planner.whole
-
-    def described(speculate: str) -> Decoder:
-        own = replace(options, speculate=speculate, draft_tokens=None)
-        return describe(model, own, machine, planner.kernels)[0]
-
-    plain = described("off") if whole.config.head else whole
-    if options.speculate == "auto" and plain is whole and whole.config.mtp:
+    if options.speculate == "auto" and whole.config.mtp and not whole.config.head:
         # The workload says how much context is needed, so only a checkpoint without the layer keeps it out.
         with contextlib.suppress(ValueError):
-            whole = described("mtp")
+            whole, _ = describe(model, replace(options, speculate="mtp"), machine, planner.kernels)
     gpus, head = machine.devices * (question.replicas or 1), whole.config.head
     targets = (ms / 1000 if ms else math.inf for ms in (question.max_ttft_ms, question.max_tpot_ms))
     planner = replace(planner, whole=whole)
-    search = Search(planner, plain, work, gpus, question.acceptance_length, question.replicas, *targets)
+    search = Search(planner, work, gpus, question.acceptance_length, question.replicas, *targets)
     found = search.run(default)
     if best := found["best"]:
         drafter = ("mtp" if head else "ngram") if options.speculate == "auto" else options.speculate

@@ -1,5 +1,6 @@
 """Searches meshes, dispatch, replicas, pools, streams and drafts for those that serve a workload best."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -9,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...checkpoints.stored import linears
-from ...model.decoder import Decoder
 from ...server.engine.planner.memory import size_of, step_tokens
 from ...server.engine.planner.meshes import Candidate, Planner, meshes_with
 from ...server.engine.planner.pace import kept_tokens
@@ -30,7 +30,6 @@ DEFAULT = "serve's default"
 @dataclass(frozen=True)
 class Search:
     planner: Planner  # with the draft head, if one may be used
-    plain: Decoder  # without it, for pipelines
     workload: Workload
     gpus: int
     acceptance_length: float | None = None  # with the most drafts
@@ -65,8 +64,7 @@ class Search:
         """One for each number of drafts."""
         if not (limits := replica.limits(setting)):
             return []
-        most = self.drafts if replica.decoder.config.head or not self.planner.whole.config.head else 0
-        drafts = sorted({0, most, *(each for each in DRAFTS if each < most)})
+        drafts = sorted({0, self.drafts, *(each for each in DRAFTS if each < self.drafts)})
         bounds = [replica.most_streams(setting, limits, each) for each in drafts]
         ladders = [replica.ladder(streams) for streams, _ in bounds]
         kept, counts = self.kept(np.array(drafts)), list(map(len, ladders))
@@ -85,7 +83,7 @@ class Search:
 
     def replica(self, mesh: Mesh, dispatch: str) -> Replica:
         """Raises ValueError if the model cannot be cut so."""
-        planner = replace(self.planner, whole=self.plain) if mesh.pp > 1 else self.planner
+        planner = self.planner
         return Replica(planner.shard(mesh, dispatch), planner.options, planner.machine, self.workload)
 
     def _layouts(self) -> dict[str, list[Layout]]:
@@ -111,19 +109,15 @@ class Search:
             for setting in self._settings("prefill", replica)
             if (limits := replica.limits(setting))
         ]
-        pools = [each for each in pools if each.speeds.ttft_seconds < self.ttft_seconds]
-        divisions: dict[tuple[int, bool], Division | None] = {}
+        if not (pools := _best_of_each_size([each for each in pools if each.speeds.ttft_seconds < self.ttft_seconds])):
+            return []
+        divide = functools.cache(lambda size: Division(self.gpus, size, pools, self.workload))
         layouts = []
         for replica in replicas:
+            division = divide(replica.mesh.devices)
             for curve in self.curves(replica, *self._settings("decode", replica)):
-                # A head's pages come from the prefill pool too.
-                size, with_head = key = replica.mesh.devices, bool(curve.drafts and replica.decoder.drafter)
-                if key not in divisions:
-                    able = _best_of_each_size([each for each in pools if each.replica.decoder.drafter or not with_head])
-                    divisions[key] = Division(self.gpus, size, able, self.workload) if able else None
-                if division := divisions[key]:
-                    counts = division.decode_pools(curve.tokens_per_second)
-                    layouts.append(Layout(curve, counts, self.gpus, self.workload, division))
+                counts = division.decode_pools(curve.tokens_per_second)
+                layouts.append(Layout(curve, counts, self.gpus, self.workload, division))
         return layouts
 
     def _default(self, chosen: Candidate) -> list[Layout]:
@@ -141,7 +135,7 @@ class Search:
 
     def _replicas(self) -> Iterator[Replica]:
         options, machine = self.planner.options, self.planner.machine
-        weights = sum(size_of(each.weights.get_value()) for each in linears(self.plain))
+        weights = sum(size_of(each.weights.get_value()) for each in linears(self.planner.whole))
         for size in self._sizes():
             meshes = meshes_with(options.axes, size, pipelines=True) if weights < size * machine.budget else []
             if size > EVERY_MESH and not fixes_devices(options.axes):

@@ -21,7 +21,7 @@ class Costs:
     all_reduce_seconds: float = _cost(8e-6, "the latency of XLA's all-reduce")
     nccl_seconds: float = _cost(15e-6, "NCCL's latency within a host")
     network_seconds: float = _cost(30e-6, "the latency between hosts")
-    turn_seconds: float = _cost(3e-4, "the host's turn between a pipeline's tokens")
+    turn_seconds: float = _cost(1e-3, "the host's turn between a pipeline's tokens")
     recurrent_row_seconds: float = _cost(5e-8, "the order of a recurrent layer's rows")
     matmul_memory_share: float = _cost(0.75, "memory bandwidth in matmuls")
     attention_memory_share: float = _cost(0.75, "memory bandwidth in attention")
@@ -85,8 +85,11 @@ class Times:
 
     def by_part(self) -> dict[str, float]:
         """Of one case."""
-        parts = {part: float(sum(self._of(part).values())) for part in PARTS}
+        parts = {part: float(self.of_parts(part)) for part in PARTS}
         return {part: seconds for part, seconds in parts.items() if seconds or part not in RARE_PARTS}
+
+    def of_parts(self, *parts: str) -> Number:
+        return sum(seconds for part in parts for seconds in self._of(part).values())
 
     def binds(self) -> str:
         """Of one case: its largest part, and the largest term of that."""

@@ -38,13 +38,14 @@ def estimate(decoder: Decoder, footprint: Footprint, machine: Machine, prompt: i
     chunk = min(limits.step_tokens, prompt)
     prompts = limits.ranks * min(limits.slots, limits.step_tokens // chunk)
     together, alone = pace.token(streams, context), pace.token(1, context)
+    prefill = pace.model.times(pace.model.spread(prompts, chunk, prompt / 2))
     return Estimate(
         context=context,
         streams=streams,
         prompt_tokens=prompt,
         stream_seconds_per_token=float(alone.total),
         decode_tokens_per_second=float(streams / together.total),
-        prefill_tokens_per_second=prompts * chunk / (pace.model.seconds(prompts, chunk, prompt / 2) * pace.slowest),
+        prefill_tokens_per_second=float(prompts * chunk / pace.slowest_stage(prefill)),
         ttft_seconds=pace.prompt_seconds(prompt, limits.step_tokens, prompt / 2),
         long_ttft_seconds=pace.prompt_seconds(long, limits.step_tokens, long / 2),
         long_decode_tokens_per_second=float(long_streams / pace.token(long_streams, long).total),

@@ -100,7 +100,7 @@ class Planner:
         if not found:
             allowed = allowed_meshes(config, self.options, self.machine)
             _refuse(self.options, self.machine, reasons[allowed[0]], [each.mesh for each in self._try_all()])
-        if all(each.footprint.fault for each in found) and not config.head:
+        if all(each.footprint.fault for each in found):
             pipelines = self._try(mesh for mesh in meshes_with(axes, devices, pipelines=True) if mesh not in meshes)[0]
             found += [each for each in pipelines if not each.footprint.fault]
 

@@ -19,12 +19,22 @@ class Pace:
     def __init__(self, decoder: Decoder, machine: Machine) -> None:
         self._decoder, self._machine, self.mesh = decoder, machine, decoder.layout.mesh
         self.model = Step(decoder, machine)
-        # Of a pass, the share that its slowest stage takes.
-        self.slowest = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(decoder.config.layers)
+        self._most_layers = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(
+            decoder.config.layers
+        )  # as a share
 
     def plans(self, streams: Number) -> Number:
-        """Among which the streams are shared out. A pipeline has one for each stage, and one that the host reads."""
-        return np.minimum(streams, self.mesh.pp + 1) if self.mesh.pp > 1 else 1
+        """Among which the streams are shared out. A pipeline has one for each stage."""
+        return np.clip(streams, 1, self.mesh.pp)
+
+    def slowest_stage(self, passing: Times) -> Number:
+        """Its seconds of a pass. The last stage alone samples and drafts, and is taken to have the most layers too."""
+        last = passing.of_parts("sampling", "draft head")
+        return last + (passing.total - last) * self._most_layers
+
+    def in_a_row(self, passing: Times, chunks: Number) -> Number:
+        """The seconds of a prompt's passes, which follow each other closely through a pipeline."""
+        return passing.total + (chunks - 1) * self.slowest_stage(passing)
 
     def decoding(self, streams: Number, context: Number, drafts: Number = 0) -> Rows:
         """The rows of one plan."""
@@ -34,7 +44,10 @@ class Pace:
         """From one of a stream's steps to the next: its plan's pass, and its wait for the host or the other plans."""
         if self.mesh.pp == 1:
             return passing
-        behind, host = self.plans(streams) * self.slowest - 1, self._machine.costs.turn_seconds
+        behind, host = (
+            self.plans(streams) * self.slowest_stage(passing) / passing.total - 1,
+            self._machine.costs.turn_seconds,
+        )
         is_full = behind * passing.total > host
         waiting = passing.counted_as("waiting") * (behind * is_full)
         waiting.add("waiting", "turn_seconds", host * (1 - is_full))
@@ -50,13 +63,9 @@ class Pace:
         return self.turn(self.model.times(rows) + self.head(rows, most * np.sign(drafts)), streams)
 
     def prompt_seconds(self, tokens: float, chunk: int, context: float) -> float:
-        """Of one that is alone, and whose average token sees `context`. Its chunks follow each other closely."""
+        """Of one that is alone, and whose average token sees `context`."""
         chunks = np.ceil(tokens / chunk)
-        return float(self.model.times(Rows(1, 1, tokens / chunks, context)).total * self.in_passes(chunks))
-
-    def in_passes(self, chunks: Number) -> Number:
-        """The time of so many in a row, over that of one."""
-        return 1 + (chunks - 1) * self.slowest
+        return float(self.in_a_row(self.model.times(Rows(1, 1, tokens / chunks, context)), chunks))
 
     def head(self, streams: Rows, made: Number, *prompts: Rows) -> Times:
         """A draft head fills its pages for all of a pass's rows, and then has `made` drafts for each stream."""

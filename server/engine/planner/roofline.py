@@ -103,7 +103,8 @@ class Step:
         self._token_bytes, self._key_bytes = (size_of(part) / PAGE_SIZE for part in (pool.kv, pool.index_keys))
         self._state = None if of_head else decoder.cache.state
         self._state_bytes = size_of(self._state.block()) if self._state else 0
-        self._handed_bytes = size_of(decoder.handed_shapes(1)) if self._mesh.pp > 1 and not of_head else 0
+        self._stages = 1 if of_head else self._mesh.pp
+        self._handed_bytes = size_of(decoder.handed_shapes(1)) if self._stages > 1 else 0
         self.launches = self._count_launches()
 
     def spread(self, sequences: Number, tokens: Number, context: Number, drawn: Number = 1) -> Rows:
@@ -142,7 +143,7 @@ class Step:
         # Norms, rotation, the residual and loops' counters. XLA also writes keys and values, and rounds them to FP8.
         each = 7 if is_latent else 16 if self._decoder.kv_dtype == jnp.float8_e4m3fn else 9
         mixing = 4 if config.routing and config.routing.latent else 1
-        xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES * self._mesh.pp
+        xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES * self._stages
         xla += RECURRENT_LAUNCHES * (layers - paged)
         pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel
         collectives = sum(len(gathering(split, 1) + reducing(split, 1)) for split in self._sums.elements())

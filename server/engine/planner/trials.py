@@ -20,7 +20,8 @@ def estimate_trial(
     tokens = math.ceil(streams / limits.ranks) * context / chunks  # of the busiest rank, in each
     own = max(tokens / context, 1)
     prompts = Rows(streams * context / chunks / (tokens / own), own, tokens / own, context / 2)
-    prefill = (pace.model.times(prompts) + pace.head(prompts, 0)) * pace.in_passes(chunks)
+    passing = pace.model.times(prompts) + pace.head(prompts, 0)
+    prefill = passing * (pace.in_a_row(passing, chunks) / passing.total)
     return {
         "step_ms": 1000 * float(step.total),
         "decode_tokens_per_second": streams / float(step.total),
