@@ -25,8 +25,8 @@ def describe_decoder(
     """For one device and the reference kernels. Roles not in `wanted` stay as stored."""
     formats: list[set[tuple[str, Storage]]] = [set() for _ in config.layers]
     for name, stored in checkpoint.items():
-        if 0 <= layer_of(name) < len(formats):
-            formats[layer_of(name)].add((name.split(".", 3)[3], stored.storage))
+        if 0 <= (layer := layer_of(name)) < len(formats):
+            formats[layer].add((name.split(".", 3)[3], stored.storage))
     decoder = Decoder(config, dtype, kv_dtype, list(map(frozenset, formats)))
     for holder in holders(decoder):
         storage = wanted.get(holder.source.role) or _as_stored(checkpoint, holder.source, dtype)

@@ -13,12 +13,18 @@ from ...kernels.backend import Kernels
 from ...model.decoder import Decoder
 from ...server.engine.options import DRAFTERS, Options
 from ...server.engine.planner.machine import Machine
+from ...server.engine.planner.meshes import Planner
 from ...server.engine.process.opening import add_head, choose_head, decoder_of, open_tensors, with_head
 from ...server.engine.process.seeing import Sight, open_sight
 from .known import known_config, known_name
 
 
 def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -> tuple[Decoder, str]:
+    planner, why_not_mtp = open_planner(model, options, machine, kernels)
+    return planner.whole, why_not_mtp
+
+
+def open_planner(model: str, options: Options, machine: Machine, kernels: Kernels) -> tuple[Planner, str]:
     """From the tensors' own formats if they are here, and otherwise from what the config says of them.
 
     The text says why `auto` passed over the MTP layer, if it did.
@@ -31,7 +37,7 @@ def describe(model: str, options: Options, machine: Machine, kernels: Kernels) -
     with _found(options.speculate, is_head=True) as head:
         config = replace(config, head=read_head(head, config))
         own = replace(options, random_weights=_lacks(head, options))
-        return decoder_of(*add_head(tensors, head, config, own), options), ""
+        return Planner(decoder_of(*add_head(tensors, head, config, own), options), options, machine, kernels), ""
 
 
 def kernels_for(gpu: str, options: Options) -> Kernels:

@@ -10,7 +10,7 @@ from ...server.engine.planner.machine import suppose_machine
 from ...server.engine.planner.meshes import Planner
 from ...sharding.mesh import Mesh, parse_axes
 from .known import EAGLE_HEAD, known_config
-from .opening import describe, kernels_for
+from .opening import kernels_for, open_planner
 from .replica import Setting
 from .search import Search
 from .workload import Workload
@@ -109,8 +109,7 @@ def compare(set_up: SetUp) -> list[Json]:
     """With the same mesh, clients and drafts, whether or not Ascua's pool would hold them all."""
     work, options = Workload.of_lengths(*set_up.lengths), Options(**set_up.options)
     machine, kernels = suppose_machine(set_up.gpu, HOST, HOST, options), kernels_for(set_up.gpu, options)
-    whole, _ = describe(set_up.model, options, machine, kernels)
-    search = Search(Planner(whole, options, machine, kernels), work, HOST, set_up.acceptance_length)
+    search = Search(open_planner(set_up.model, options, machine, kernels)[0], work, HOST, set_up.acceptance_length)
     replica = search.replica(Mesh(**parse_axes(set_up.mesh)), "all-gather")
     setting, rows = Setting("decode" if set_up.prefill else "both", 8192), []
     for point in set_up.points:

@@ -13,13 +13,13 @@ from ...server.engine.plan import SCORED_ROWS, Limits
 from ...server.engine.planner.costs import Number, Times
 from ...server.engine.planner.estimates import held
 from ...server.engine.planner.machine import Machine
-from ...server.engine.planner.memory import measure
+from ...server.engine.planner.memory import Memory
 from ...server.engine.planner.pace import Pace
 from ...server.engine.planner.roofline import Rows
 from .workload import Workload
 
 LADDER = np.unique(np.round(1.1 ** np.arange(120)))  # the streams that are tried, for each rank of each plan
-BACK_OFF = 0.8  # of the streams, when their own slots leave no room for their pages
+BACK_OFF = 0.98  # of the streams at most, when their own slots leave no room for their pages
 
 
 class Setting(NamedTuple):
@@ -57,13 +57,13 @@ class Replica:
     def __init__(self, decoder: Decoder, options: Options, machine: Machine, workload: Workload) -> None:
         self.decoder, self.mesh, self.options = decoder, decoder.layout.mesh, options
         self._machine, self._workload = machine, workload
-        self._stages, self._pace = stages_of(decoder), Pace(decoder, machine)
+        self._memory, self._pace = Memory(decoder), Pace(decoder, machine)
 
     def limits(self, setting: Setting, max_running: int | None = None) -> Limits | None:
         """None if the longest request would not fit."""
         running = self.options.max_running or max_running
         options = replace(self.options, role=setting.role, max_step_tokens=setting.step_tokens, max_running=running)
-        footprint = measure(self.decoder, options, self._machine, stages=self._stages)
+        footprint = self._memory.measure(options, self._machine)
         fits = not footprint.fault and footprint.limits.max_context >= self._workload.longest_tokens
         return footprint.limits if fits else None
 
@@ -80,13 +80,15 @@ class Replica:
             bounds["--max-running"] = min(limits.slots, limits.sampled_rows // (1 + drafts))
         bounds["the KV pool"] = held(limits, tokens)
         own = bounds[reason := min(bounds, key=bounds.__getitem__)]
-        while own and not self.options.max_running:  # slots take memory too
+        while own and not self.options.max_running:  # slots take memory too, each about as much as the next
             roomy = self.limits(setting, self.max_running(ranks * own, drafts))
-            if (room := held(roomy, tokens) if roomy else 0) >= own:
+            if roomy and held(roomy, tokens) >= own:
                 break
-            own, reason = max(room, int(BACK_OFF * own)), "the KV pool"
-            if own == room:
-                break
+            fitting, reason = own / 2, "the KV pool"
+            if roomy and roomy.slots > limits.slots:
+                each = (limits.pages - roomy.pages) / (roomy.slots - limits.slots)
+                fitting = (limits.pages + each * limits.slots) / (tokens / limits.page_size + each * roomy.slots / own)
+            own = int(min(fitting, BACK_OFF * own))
         return ranks * own, reason
 
     def ladder(self, most: int) -> np.ndarray:

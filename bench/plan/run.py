@@ -27,7 +27,7 @@ from ...sharding.mesh import MOST_DEVICES, fewest_devices, fixes_devices
 from .calibration import calibrate
 from .compiled import AbsentReplica
 from .launch_lines import launch_lines, secrets_of
-from .opening import describe, describe_sight, full_name, kernels_for
+from .opening import describe, describe_sight, full_name, kernels_for, open_planner
 from .published import beside
 from .search import Search
 from .workload import Workload
@@ -67,11 +67,11 @@ def plan(model: str, options: Options, question: Question, flags: Json | None = 
         costs, calibration = calibrate([Path(each).expanduser() for each in question.calibrate])
         machine = replace(machine, costs=costs)
     kernels = kernels_for(question.gpu, options)
-    whole, why_not_mtp = describe(model, options, machine, kernels)
-    work = _workload(question, options.max_context or whole.config.max_context)
-    planner = Planner(whole, options, machine, kernels, round(work.held_tokens), round(work.input_tokens))
+    planner, why_not_mtp = open_planner(model, options, machine, kernels)
+    work = _workload(question, options.max_context or planner.whole.config.max_context)
     sight = describe_sight(model, options)
-    ranked, image_limits = zip(*(sight.add_to(each, options, machine) for each in planner.rank()), strict=True)
+    blind = planner.rank_for(round(work.input_tokens), round(work.held_tokens))
+    ranked, image_limits = zip(*(sight.add_to(each, options, machine) for each in blind), strict=True)
     best, gpus = ranked[0], machine.devices * (question.replicas or 1)
     answer = {"model": model, "gpu": question.gpu, "gpus": gpus, "kernels": kernels.name} | _summary(best, work)
     answer |= {name: answer["estimate"] and answer["estimate"][name] for name in ("ttft_seconds", "breakdown", "binds")}
@@ -84,9 +84,9 @@ def plan(model: str, options: Options, question: Question, flags: Json | None = 
     answer |= {"costs": vars(machine.costs), "calibration": calibration, "search": None}
     if flags is not None and options.role != "prefill":
         # Every device has a whole vision tower, so it takes about as much on any mesh.
-        before, after = (each.footprint.weights + each.footprint.working for each in (planner.rank()[0], best))
-        planner = replace(planner, machine=replace(machine, budget=machine.budget - (after - before)))
-        answer["search"] = _search(model, planner, best, work, question, flags)
+        before, after = (each.footprint.weights + each.footprint.working for each in (blind[0], best))
+        seeing = replace(planner, machine=replace(machine, budget=machine.budget - (after - before)))
+        answer["search"] = _search(model, seeing, planner.rank()[0], work, question, flags)
     if question.compile and answer["fits"]:
         answer |= _compile(AbsentReplica(best, kernels, machine, question.gpu), machine)
     return answer | {"meshes": [_summary(each, work) for each in ranked]}

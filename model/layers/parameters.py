@@ -108,12 +108,12 @@ class Linear(Module):
                 f"each device would have {share} inputs of {name}, whose {storage} scales each span {block}"
             )
         self.storage = storage
-        self.weights = nnx.Param(_arranged(kernels.arrange, self.shape, storage))
+        self.weights.set_value(_arranged(kernels.arrange, self.shape, storage))
 
     def store_like(self, other: "Linear") -> None:
         """That has the same matrix for other layers too."""
-        self.storage, shapes = other.storage, other.weights.get_value()
-        self.weights = nnx.Param(jax.tree.map(lambda like: like.update(shape=(self.shape[0], *like.shape[1:])), shapes))
+        self.storage = other.storage
+        self.weights.set_value(_stacked(other.weights.get_value(), self.shape[0]))
 
     def __call__(
         self,
@@ -159,7 +159,14 @@ class Linear(Module):
 
 @functools.cache
 def _arranged(arrange: Callable[[Weights], Weights], shape: tuple[int, int, int, int], storage: Storage) -> Weights:
+    """Tracing is slow, so stacks of any depth share one layer's."""
+    if shape[0] > 1:
+        return _stacked(_arranged(arrange, (1, *shape[1:]), storage), shape[0])
     return jax.eval_shape(arrange, Weights.abstract(shape, storage))
+
+
+def _stacked(shapes: Weights, layers: int) -> Weights:
+    return jax.tree.map(lambda like: jax.ShapeDtypeStruct((layers, *like.shape[1:]), like.dtype), shapes)
 
 
 def widen(x: jax.Array, width: int) -> jax.Array:

@@ -54,23 +54,27 @@ class Footprint:
         return self.limits.ranks * self.limits.pages * self.limits.page_size
 
 
-def measure(
-    decoder: Decoder,
-    options: Options,
-    machine: Machine,
-    images: ImageLimits | None = None,
-    stages: list[Decoder] | None = None,
-) -> Footprint:
-    """The options count the whole replica, and each dp rank gets an equal part. All `stages` have the same limits."""
-    moved = decoder.cache
-    found = [_measure_stage(stage, moved, options, machine, images) for stage in stages or stages_of(decoder)]
-    fullest = min(found, key=lambda each: (not each.fault, each.limits.pages, -each.weights))
-    least = {name: min(getattr(each.limits, name) for each in found) for name in ("slots", "snapshots")}
-    return dataclasses.replace(fullest, limits=dataclasses.replace(fullest.limits, **least))
+def measure(decoder: Decoder, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
+    return Memory(decoder).measure(options, machine, images)
+
+
+class Memory:
+    """Of one decoder, for a search that measures it with many options."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._moved = decoder.cache
+        self._stages = [(stage, sum(map(own_size, holders(stage)))) for stage in stages_of(decoder)]
+
+    def measure(self, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
+        """The options count the whole replica, and each dp rank gets an equal part. All stages have the same limits."""
+        stages = [_measure_stage(*stage, self._moved, options, machine, images) for stage in self._stages]
+        fullest = min(stages, key=lambda each: (not each.fault, each.limits.pages, -each.weights))
+        least = {name: min(getattr(each.limits, name) for each in stages) for name in ("slots", "snapshots")}
+        return dataclasses.replace(fullest, limits=dataclasses.replace(fullest.limits, **least))
 
 
 def _measure_stage(
-    decoder: Decoder, moved: CacheSpec, options: Options, machine: Machine, images: ImageLimits | None
+    decoder: Decoder, weights: int, moved: CacheSpec, options: Options, machine: Machine, images: ImageLimits | None
 ) -> Footprint:
     """What is `moved` to other pools and tiers has the layers of every stage."""
     config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
@@ -102,7 +106,7 @@ def _measure_stage(
     if options.role != "both" or limits.has_tiers:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
         limits = dataclasses.replace(limits, block_pages=max(1, min(BLOCK_BYTES // (tier_page or whole_page), most)))
-    weights, working = sum(map(own_size, holders(decoder))), working_bytes(decoder, limits, on_cpu)
+    working = working_bytes(decoder, limits, on_cpu)
     working += image_bytes(decoder.tower, images) if decoder.tower and images else 0
     if options.role != "both":
         working += 4 * limits.blocks_per_step * limits.block_pages * whole_page  # of two steps, and perhaps widened
@@ -166,7 +170,8 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
         chosen = copies * (2 * mlp.down.outputs + 4 * mlp.down.shape[3]) * size
         return mlp.split.ranks * (chosen + config.hidden * (4 + size))
 
-    mlp = max(mlp_row(module) for module in modules_of(decoder) if isinstance(module, MLP))
+    owners = [*(layers.mlp for layers in decoder.stacks), *filter(None, [decoder.drafter])]
+    mlp = max(mlp_row(module) for owner in owners for module in modules_of(owner) if isinstance(module, MLP))
     shape, heads = config.attention, attention_heads(config, decoder.layout).queries
     attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
     window = 0  # of expanded keys and values

@@ -55,8 +55,6 @@ class Planner:
     options: Options
     machine: Machine
     kernels: Kernels
-    context: int = TYPICAL_CONTEXT  # of the estimates
-    prompt: int = TYPICAL_PROMPT
 
     def shard(self, mesh: Mesh, dispatch: str) -> Decoder:
         """Raises ValueError if the model cannot be cut for the mesh, or the strategy cannot serve it."""
@@ -84,6 +82,13 @@ class Planner:
         """
         return self._ranked
 
+    def rank_for(self, prompt: int, context: int) -> list[Candidate]:
+        """As `rank`, by the estimates for other lengths than the typical ones."""
+        if (prompt, context) == (TYPICAL_PROMPT, TYPICAL_CONTEXT):
+            return self._ranked
+        speeds = (estimate(each.decoder, each.footprint, self.machine, prompt, context) for each in self._ranked)
+        return self._sorted([replace(each, estimate=own) for each, own in zip(self._ranked, speeds, strict=True)])
+
     def choose(self) -> Candidate:
         best = self.rank()[0]
         if fault := best.footprint.fault:
@@ -103,7 +108,9 @@ class Planner:
         if all(each.footprint.fault for each in found):
             pipelines = self._try(mesh for mesh in meshes_with(axes, devices, pipelines=True) if mesh not in meshes)[0]
             found += [each for each in pipelines if not each.footprint.fault]
+        return self._sorted(found)
 
+    def _sorted(self, found: list[Candidate]) -> list[Candidate]:
         quickest = min(
             (each.estimate.long_ttft_seconds for each in found if not each.footprint.fault), default=math.inf
         )
@@ -119,7 +126,7 @@ class Planner:
 
     def _candidate(self, decoder: Decoder) -> Candidate:
         footprint = measure(decoder, self.options, self.machine)
-        return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, self.prompt, self.context))
+        return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, TYPICAL_PROMPT, TYPICAL_CONTEXT))
 
     def _try_all(self) -> list[Candidate]:
         return self._try(all_meshes(self.machine.devices, self.options.axes.get("pp", 1)))[0]

@@ -19,7 +19,7 @@ class Pace:
     def __init__(self, decoder: Decoder, machine: Machine) -> None:
         self._decoder, self._machine, self.mesh = decoder, machine, decoder.layout.mesh
         self.model = Step(decoder, machine)
-        self._most_layers = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(
+        self._largest_share = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(
             decoder.config.layers
         )  # as a share
 
@@ -30,7 +30,7 @@ class Pace:
     def slowest_stage(self, passing: Times) -> Number:
         """Its seconds of a pass. The last stage alone samples and drafts, and is taken to have the most layers too."""
         last = passing.of_parts("sampling", "draft head")
-        return last + (passing.total - last) * self._most_layers
+        return last + (passing.total - last) * self._largest_share
 
     def in_a_row(self, passing: Times, chunks: Number) -> Number:
         """The seconds of a prompt's passes, which follow each other closely through a pipeline."""

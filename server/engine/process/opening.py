@@ -1,5 +1,6 @@
 """Opens a model, with the draft head that the options ask for or that `auto` finds worth its memory."""
 
+import functools
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -63,29 +64,31 @@ def add_head(checkpoint: Checkpoint, folder: Path, config: Config, options: Opti
 
 def open_to_serve(
     folder: Path, config: Config, options: Options, machine: Machine, kernels: Kernels
-) -> tuple[Checkpoint, Decoder]:
+) -> tuple[Checkpoint, Planner]:
     """As `open_model`, but `auto` takes the MTP layer if the checkpoint has it and it costs no context."""
-    checkpoint, decoder, fault = choose_head(folder, config, options, machine, kernels)
+    checkpoint, planner, fault = choose_head(folder, config, options, machine, kernels)
     if fault:
         log.info("Drafting from n-grams, and not with the MTP layer: %s", fault)
-    return checkpoint, decoder
+    return checkpoint, planner
 
 
 def choose_head(
     folder: Path, config: Config, options: Options, machine: Machine, kernels: Kernels
-) -> tuple[Checkpoint, Decoder, str]:
-    """The text says why `auto` passed over the MTP layer, if it did."""
+) -> tuple[Checkpoint, Planner, str]:
+    """The planner keeps any ranking that this took. The text says why `auto` passed over the MTP layer, if it did."""
+    planner_of = functools.partial(Planner, options=options, machine=machine, kernels=kernels)
     if options.speculate != "auto" or not config.mtp:
-        return *open_model(folder, config, options), ""
+        checkpoint, decoder = open_model(folder, config, options)
+        return checkpoint, planner_of(decoder), ""
     if options.random_weights:
-        (checkpoint, _), fault = open_model(folder, replace(config, head=config.mtp), options), ""
+        checkpoint, fault = open_tensors(folder, replace(config, head=config.mtp), options), ""
     else:
         checkpoint, _, fault = open_with_mtp(folder, config)
-    plain = decoder_of(checkpoint, config, options)
+    plain = planner_of(decoder_of(checkpoint, config, options))
     if not fault:
         try:
-            drafting = decoder_of(checkpoint, replace(config, head=config.mtp), options)
-            _check_context(*(Planner(each, options, machine, kernels) for each in (drafting, plain)))
+            drafting = planner_of(decoder_of(checkpoint, replace(config, head=config.mtp), options))
+            _check_context(drafting, plain)
             return checkpoint, drafting, ""
         except ValueError as error:
             fault = str(error)
