@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ...server.engine.options import Options
 from ...server.engine.planner.machine import suppose_machine
-from ...server.engine.planner.meshes import Planner
 from ...sharding.mesh import Mesh, parse_axes
 from .known import EAGLE_HEAD, known_config
 from .opening import kernels_for, open_planner

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...checkpoints.describe import stages_of
 from ...model.decoder import Decoder
 from ...server.engine.options import Options
 from ...server.engine.plan import SCORED_ROWS, Limits

@@ -59,6 +59,10 @@ def test_the_command_ranks_every_mesh_of_a_bare_config(tmp_path, capsys):
     printed, speeds = capsys.readouterr().out, answer["estimate"]
     assert "ESTIMATES" in printed and "plain JAX" not in printed
     assert f"{speeds['streams']} streams, each with a context of 8,192 tokens" in printed
+    assert f"--max-running allows no more, though the pool holds {answer['pool_streams']:,}" in printed
+    assert f"What binds 256 streams: {answer['binds']}" in printed
+    assert {"weights", "attention", "collectives", "launches"} < answer["breakdown"].keys()
+    assert f"ascua serve {path} --kv-dtype fp8 --mesh" in printed and "INT4, vLLM" not in printed
     assert f"a lone prompt of 7,168 tokens: {answer['ttft_seconds']:.3f} s" in printed
     assert all(f"\n{part} " in printed for part in answer["breakdown"])
     assert sum(answer["breakdown"].values()) == pytest.approx(speeds["streams"] / speeds["decode_tokens_per_second"])

@@ -126,7 +126,9 @@ class Planner:
 
     def _candidate(self, decoder: Decoder) -> Candidate:
         footprint = measure(decoder, self.options, self.machine)
-        return Candidate(decoder, footprint, estimate(decoder, footprint, self.machine, TYPICAL_PROMPT, TYPICAL_CONTEXT))
+        return Candidate(
+            decoder, footprint, estimate(decoder, footprint, self.machine, TYPICAL_PROMPT, TYPICAL_CONTEXT)
+        )
 
     def _try_all(self) -> list[Candidate]:
         return self._try(all_meshes(self.machine.devices, self.options.axes.get("pp", 1)))[0]

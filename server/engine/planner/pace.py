@@ -19,9 +19,7 @@ class Pace:
     def __init__(self, decoder: Decoder, machine: Machine) -> None:
         self._decoder, self._machine, self.mesh = decoder, machine, decoder.layout.mesh
         self.model = Step(decoder, machine)
-        self._largest_share = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(
-            decoder.config.layers
-        )  # as a share
+        self._largest_share = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(decoder.config.layers)
 
     def plans(self, streams: Number) -> Number:
         """Among which the streams are shared out. A pipeline has one for each stage."""
@@ -44,10 +42,8 @@ class Pace:
         """From one of a stream's steps to the next: its plan's pass, and its wait for the host or the other plans."""
         if self.mesh.pp == 1:
             return passing
-        behind, host = (
-            self.plans(streams) * self.slowest_stage(passing) / passing.total - 1,
-            self._machine.costs.turn_seconds,
-        )
+        behind = self.plans(streams) * self.slowest_stage(passing) / passing.total - 1
+        host = self._machine.costs.turn_seconds
         is_full = behind * passing.total > host
         waiting = passing.counted_as("waiting") * (behind * is_full)
         waiting.add("waiting", "turn_seconds", host * (1 - is_full))

@@ -82,10 +82,10 @@ def start_runner(
     allowed_meshes(config, options, machine)
     if not options.random_weights:
         fetch_weights(model, folder)
-    checkpoint, whole = open_to_serve(folder, config, options, machine, kernels := _kernels(options))
+    checkpoint, planner = open_to_serve(folder, config, options, machine, _kernels(options))
     if hosts.count > 1:
         hosts.agree({"the weights' fingerprint": fingerprint(checkpoint)})
-    chosen, kernels = choose_mesh(whole, options, machine, hosts, kernels)
+    whole, (chosen, kernels) = planner.whole, _verified_choice(planner, hosts)
     hosts.agree({"the kernels": "cpu" if kernels.name.startswith("cpu") else kernels.name})
     chosen, image_limit = (sight := open_sight(folder, options)).add_to(chosen, options, machine)
     tower = sight.tensors if chosen.decoder.tower else {}
@@ -127,10 +127,14 @@ def start_machine(config: Config, options: Options, hosts: Hosts) -> Machine:
 
 
 def choose_mesh(
-    whole: Decoder, options: Options, machine: Machine, hosts: Hosts | None = None, kernels: Kernels | None = None
+    whole: Decoder, options: Options, machine: Machine, hosts: Hosts | None = None
 ) -> tuple[Candidate, Kernels]:
+    return _verified_choice(Planner(whole, options, machine, _kernels(options)), hosts)
+
+
+def _verified_choice(planner: Planner, hosts: Hosts | None) -> tuple[Candidate, Kernels]:
     """Kernels are checked at the shapes that the mesh gives them. All `hosts` do without one that fails on any."""
-    planner = Planner(whole, options, machine, kernels or _kernels(options))
+    whole, options = planner.whole, planner.options
     chosen = planner.choose()
     if planner.kernels.name == "hopper":
         needs, head = needs_of(chosen.decoder), whole.config.head

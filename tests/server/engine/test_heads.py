@@ -21,7 +21,9 @@ from support.published import DATA, config_path, needs_data
 
 def opened(folder, gibibytes=4.0, **options):
     options, machine = Options(**options), Machine(1, 1, GPUS["h100"], int(gibibytes * 2**30), True)
-    return open_to_serve(folder, with_head(read_config(folder), options), options, machine, reference.kernels())
+    config = with_head(read_config(folder), options)
+    checkpoint, planner = open_to_serve(folder, config, options, machine, reference.kernels())
+    return checkpoint, planner.whole
 
 
 @pytest.fixture(scope="module")
