@@ -176,7 +176,10 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
     if fixes_devices(axes) and fewest_devices(axes) != machine.devices:
         product = "pp x " * ("pp" in axes) + "dp x tp"
         reason = f"{product} is {fewest_devices(axes)}, but must be the number of devices, which is {machine.devices}"
-        reason += " (see --cpu-devices)" * machine.on_cpu
+        if machine.on_cpu:
+            reason += " (see --cpu-devices)"
+        elif fewest_devices(axes) > machine.devices:
+            reason += "; for several hosts, run this line on each (see --hosts)"
     elif not faults:
         odd = {axis: size for axis, size in axes.items() if machine.devices % size} or axes
         reason = f"{format_axes(odd)} does not divide the number of devices, which is {machine.devices}"

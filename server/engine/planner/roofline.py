@@ -229,8 +229,9 @@ class Step:
             work, traffic = "dispatch to the experts", self._routed[0].traffic(rows, ACTIVATION_BYTES)
             self._links.run(times, work, traffic.collectives, layers)
             self._move(times, work, layers * traffic.copied)
-            submitting = layers * traffic.submissions * self._machine.costs.submission_seconds
-            times.add("launches", "submission_seconds", submitting)
+            if self._mesh.stage_devices > self._machine.per_host:  # within one host, it is part of the CUDA graph
+                submitting = layers * traffic.submissions * self._machine.costs.submission_seconds
+                times.add("launches", "submission_seconds", submitting)
         if self._handed_bytes:
             self._links.hop(times, rows * self._handed_bytes)
 
