@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, O
 from huggingface_hub.utils.tqdm import tqdm
 
 log = logging.getLogger(__name__)
+logging.getLogger("huggingface_hub").handlers.clear()  # or its warnings come twice, and once not as JSON
 
 WAITS = (1, 2, 4, 8, 16, 30)  # seconds, before each further try at one address
 ADVICE = {

@@ -60,7 +60,6 @@ def show_logs() -> None:
     _handler.setLevel(level.upper() if level in LEVELS else logging.INFO)
     logging.getLogger().addHandler(_handler)
     logging.getLogger("ascua").setLevel(_handler.level)
-    logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: _log_uncaught(error)
     threading.excepthook = lambda raised: _log_uncaught(raised.exc_value)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import queue
 import threading
 import time
@@ -19,7 +18,7 @@ from ascua.server.http.offer import HEADER, sign_offer
 from ascua.server.router.pool import PROBE_EVERY_SECONDS
 from support import releases, tiny
 from support.cluster import by_flags, cluster
-from support.live import wait_for
+from support.live import wait_for, with_free_drafts
 from support.network import SECRET, free_port
 from support.relay import relay
 from support.routing import routing
@@ -29,12 +28,6 @@ ENDED, FALLBACKS = "vllm:request_success_total", "ascua:prefill_fallbacks_total"
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 5}
 COMMON = ["--dtype", "float32", "--kv-tokens", "2048", "--transfer-timeout", "4"]
 SEEDS = itertools.count()
-# Every step seems to cost the same, so that drafts are taken however noisy the machine was at warm-up.
-FREE_DRAFTS = """
-from ascua.server.engine.scheduler.drafts import DraftPolicy, np
-measured = DraftPolicy.__init__
-DraftPolicy.__init__ = lambda self, seconds, most: measured(self, np.ones_like(seconds), most)
-"""
 
 
 def new_prompt(length):
@@ -73,11 +66,8 @@ def split(logs, model, prefill_flags, decode_flags, hosts=(1, 1)):
 @pytest.fixture(scope="module")
 def pools(tiny_model, tmp_path_factory):
     sizes, folder = "--max-running 4 --max-step-tokens 16", tmp_path_factory.mktemp("pools")
-    (folder / "sitecustomize.py").write_text(FREE_DRAFTS)
     with (
-        mock.patch.dict(
-            "os.environ", PYTHONPATH=os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])
-        ),
+        mock.patch.dict("os.environ", with_free_drafts(folder)),
         split(folder, tiny_model, f"{sizes} --max-context 1600", f"{sizes} --store-responses") as pools,
     ):
         yield pools

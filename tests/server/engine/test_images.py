@@ -99,6 +99,8 @@ def test_any_traffic_with_images_gets_the_right_replies(sizes):
         for _ in range(rng.randrange(12)):
             outputs += (each for output in core.step() for each in output.one_by_one())
             audit(core)
+        if id % 11 == 0:
+            core.scheduler.reset_cache(with_disk=False)
         if id % 7 == 0:
             core.scheduler.end(requests.pop(rng.choice([*requests][-3:])).id)
     outputs += drain(core)
@@ -113,6 +115,10 @@ def test_an_image_whose_pages_are_cached_is_not_encoded():
         core.scheduler.submit(request(id, *parts))
         drain(core)
     assert core.scheduler.stats().encoded_images == 2
+    core.scheduler.reset_cache(with_disk=False)
+    core.scheduler.submit(request(3, reds(30, 1), [1]))
+    drain(core)
+    assert core.scheduler.stats().encoded_images == 3
 
 
 def test_scopes_share_no_embeddings():

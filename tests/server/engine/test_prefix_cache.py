@@ -87,3 +87,16 @@ def test_a_full_pool_keeps_a_sessions_pages_for_a_while_from_the_next_in_the_que
     outputs = {output.id: output for output in drain(core)}
     assert outputs[3].cached_tokens == pytest.approx(cached, abs=4)
     assert_idle(core)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"snapshots": 8}, {"ranks": 2}], ids=str)
+def test_after_a_reset_nothing_older_is_reused_and_running_requests_go_on(sizes):
+    core, old, running = make_core(**sizes), [*range(21)], request([9] * 21, 60)
+    assert [cached_tokens(core, request(old)) for _ in range(2)] == [[0], [20]]
+    core.scheduler.submit(running)
+    outputs = [output for _ in range(8) for output in core.step()]
+    core.scheduler.reset_cache(with_disk=False)
+    assert [output.token for output in outputs + drain(core)] == expected(running)
+    for prompt in old, running.prompt:
+        assert [cached_tokens(core, request(prompt)) for _ in range(2)] == [[0], [20]]
+    assert_idle(core)

@@ -144,6 +144,8 @@ def test_random_traffic_over_slow_and_failing_tiers(seed, monkeypatch):
         if rng.random() < 0.2:
             aborted.add(victim := rng.choice(list(own.scheduler.sequences) or [id]))
             own.scheduler.end(victim)
+        if id in (20, 40):
+            own.scheduler.reset_cache(with_disk=id == 40 and "store" not in capacities)
     own.settle()
     for _ in range(100):
         own.step()
@@ -263,3 +265,16 @@ def test_an_index_counts_bytes_and_evicts_spare_keys_first():
     index.touch([b"a"])
     index.spare([b"c"])
     assert (index.add(b"e", 6), index.used) == ([b"c", b"b"], 9)
+
+
+@pytest.mark.parametrize("snapshots", [0, 8])
+def test_a_reset_empties_host_memory_and_on_request_the_disk_but_never_a_shared_store(snapshots):
+    own, prompt = Tiered({"host": 40, "disk": 90}, snapshots=snapshots), prompt_of(0, 6)
+    assert own.cached(prompt) == 0 and own.scheduler.reset_cache(with_disk=False) == ["disk"]
+    assert own.cached(prompt) == own.stats["disk"].loaded_tokens == 24
+    assert own.scheduler.reset_cache(with_disk=True) == []
+    own.settle()
+    assert not any(own.carrier.stores.values()) and own.cached(prompt) == 0
+    shared = Tiered({"store": None}, snapshots=snapshots)
+    with pytest.raises(ValueError, match="--kv-store"):
+        shared.scheduler.reset_cache(with_disk=True)
