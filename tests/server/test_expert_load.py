@@ -50,6 +50,7 @@ def test_the_load_has_every_token_and_no_padding_until_it_is_reset(server):
     assert not np.any(server.get("/expert_load").json()["load"])
 
 
+@pytest.mark.exhaustive
 def test_an_experts_count_is_the_same_under_any_placement(server, tiny_model):
     engine = ascua.Engine(tiny_model, dtype="float32", kv_tokens=64, max_running=1, max_step_tokens=1, speculate="off")
     engine.generate(prompt := list(range(60, 90)), max_tokens=1)

@@ -8,11 +8,15 @@ import pytest
 
 from ascua.bench.place import imbalance, in_order, place
 from ascua.checkpoints.folder import read_config
+from ascua.model.config import Routing
 from ascua.model.layers.experts import slots_of
+from ascua.server.engine.expert_load import ExpertLoad
 from ascua.server.engine.options import Options
 from ascua.server.engine.planner.machine import suppose_machine
 from ascua.server.engine.planner.meshes import allowed_meshes
 from ascua.sharding.balance import balance
+from ascua.sharding.layout import Layout
+from ascua.sharding.mesh import Mesh
 from support import tiny
 
 HALVES = [[3, 0], [1, 2]]
@@ -35,6 +39,15 @@ def test_every_expert_is_held_and_no_device_has_one_twice(devices, redundant):
 def test_rows_take_turns_among_copies_and_padding_goes_nowhere():
     held, chosen = np.array([[0, 1, 2, 0, 0], [2, 1, 0, 2, 1]]), np.array([[2, 0], [2, 1], [1, 2], [-1, -1]])
     assert slots_of(chosen, held, 1, np.arange(4)).tolist() == [[0, 2], [3, 4], [1, 0], [-1, -1]]
+
+
+def test_slots_counts_become_experts_and_devices():
+    placement = Options(expert_placement={"layers": {1: [[2, 0], [0, 1]]}}).placement
+    counter = ExpertLoad(Routing(3, 1, 32), 2, Layout(Mesh(dp=4, ep=2), placement=placement))
+    for _ in range(2):
+        counter.add(np.array([[0, 0, 0, 0], [1, 2, 4, 8]]))
+    want = {"steps": 2, "load": [[0, 0, 0], [12, 16, 2]], "device_load": [[0, 0, 0, 0], [6, 6, 24, 24]]}
+    assert counter.report(reset=True) == want and counter.report()["steps"] == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
