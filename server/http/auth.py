@@ -19,15 +19,19 @@ MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 32 * 2**20, 200 * 2**20
 MAX_DRAINED_BYTES = 3 * MAX_BODY_BYTES
 BODY_SECONDS = 120.0
 OPEN_PATHS = ("/health", "/ready", "/metrics", "/version")
-OPERATOR_PATHS = ("/reset_prefix_cache", "/start_profile", "/stop_profile", "/expert_load")
+EXPERT_LOAD = "/expert_load"  # it changes no reply, so a server that has no keys at all shows it to anyone
+OPERATOR_PATHS = ("/reset_prefix_cache", "/start_profile", "/stop_profile", EXPERT_LOAD)
 OPERATOR = "key/operator"
 PLAIN_NAME, MOST_NAMES = re.compile(r"[\w.@-]{0,64}", re.ASCII), 10_000  # of the accounts that only paths name
 
 
 class Keys:
-    def __init__(self, keys: Iterable[str], operator_keys: Iterable[str] = ()) -> None:
-        """Each is KEY, for any account, or ACCOUNT:KEY. With none, every request passes, but for an operator's."""
-        self._operators = [key.encode() for key in operator_keys]
+    def __init__(self, keys: Iterable[str], operator_keys: Iterable[str] | None = None) -> None:
+        """Each is KEY, for any account, or ACCOUNT:KEY. With none, every request passes, but for an operator's.
+
+        A router has None for `operator_keys`, as it has no such routes.
+        """
+        self._operators, self._is_replica = [key.encode() for key in operator_keys or ()], operator_keys is not None
         if not all(key and key == key.strip() for key in self._operators):
             raise ValueError("--operator-key must not be empty, or begin or end with a space")
         self._names = {_digest(OPERATOR): OPERATOR}
@@ -46,7 +50,8 @@ class Keys:
         """The account that the request acts for: the one in its path, or else its key's."""
         named = path.removeprefix(f"{WORKERS_PREFIX}accounts/").partition("/")[0]  # empty on other routes
         scheme, _, given = authorization.encode("latin-1").partition(b" ")
-        if path in OPERATOR_PATHS:
+        is_open = path == EXPERT_LOAD and self._is_replica and not (self._accounts or self._operators)
+        if path in OPERATOR_PATHS and not is_open:
             return self._admit_operator(given.strip() if scheme.lower() == b"bearer" else b"")
         if not self._accounts or path in OPEN_PATHS:
             return named

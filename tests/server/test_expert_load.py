@@ -9,6 +9,8 @@ import pytest
 import ascua
 from ascua.cli import parse_arguments
 from ascua.server.engine.options import Options
+from ascua.server.http.auth import Keys
+from ascua.server.http.errors import ApiError
 from support.live import Client, serving
 from support.oracle import recorded
 
@@ -65,6 +67,11 @@ def test_the_heat_map_has_a_cell_for_each_expert(server):
     paths = ElementTree.fromstring(response.text).findall(".//{*}path")
     assert response.headers["content-type"] == "image/svg+xml" and sum(each.get("d").count("M") for each in paths) == 8
     assert server.get("/expert_load?format=png").status_code == 400
+
+
+def test_only_a_replica_without_any_keys_shows_it_to_anyone():
+    refusals = [keys.admit("Bearer k", "/expert_load") for keys in (Keys([], []), Keys(["k"], []), Keys([]))]
+    assert [isinstance(each, ApiError) for each in refusals] == [False, True, True]
 
 
 def test_place_reads_the_server_with_its_operators_key(server, tmp_path):
