@@ -1,4 +1,4 @@
-"""Latent attention for Hopper, over a page table or over chosen rows. docs/hopper-attention.md gives the design.
+"""Latent attention for Hopper, over a page table or over chosen rows. docs/hopper.md gives the design.
 
 Each block walks its stretch of the schedule, 64 rows of queries at a time, with four warpgroups: the loader brings in
 keys, the scorer turns them into weights, and two mixers each sum one half of the weighted latents.

@@ -1,4 +1,4 @@
-"""Paged attention for Hopper. docs/hopper-attention.md gives the reasons for its design.
+"""Paged attention for Hopper. docs/hopper.md gives the reasons for its design.
 
 Each block walks its stretch of the schedule with four warpgroups: the loader copies pages in, the preparer turns them
 into bfloat16 operands, and two consumers attend to them with 64 rows each.

@@ -1,4 +1,4 @@
-"""Expanded latent attention for Hopper. docs/hopper-prefill.md gives the reasons for its design."""
+"""Expanded latent attention for Hopper. docs/hopper.md gives the reasons for its design."""
 
 import jax
 import jax.numpy as jnp

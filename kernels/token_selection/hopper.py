@@ -1,4 +1,4 @@
-"""Token selection for Hopper. docs/hopper-selection.md gives the reasons for its design.
+"""Token selection for Hopper. docs/hopper.md gives the reasons for its design.
 
 A block is one warpgroup, and walks its stretch of the schedule in rounds. It scores a few segments of keys into its
 scratch, and then, for each query, keeps the best of those and of the best so far.

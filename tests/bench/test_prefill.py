@@ -42,7 +42,7 @@ def test_a_whole_8k_prompt_is_within_1_3_times_even_of_its_pairs_alone():
 
 def test_the_docs_hold_the_counts_as_they_are(capsys, pytestconfig):
     prefill.main()
-    assert capsys.readouterr().out in (pytestconfig.rootpath / "docs/hopper-prefill.md").read_text()
+    assert capsys.readouterr().out in (pytestconfig.rootpath / "docs/hopper.md").read_text()
 
 
 @pytest.mark.parametrize("case", [case for case in real_cases() if "expanded" in case.name], ids=lambda case: case.name)

@@ -1,1 +1,1 @@
-"""Keeps pages in host memory, on disk and in a shared store. docs/tiers.md has the design. Only the leader has them."""
+"""Keeps pages in host memory, on disk and in a shared store. docs/cache.md has the design. Only the leader has them."""
