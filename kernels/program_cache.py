@@ -39,6 +39,7 @@ KNOWN_CODE = (__name__.partition(".")[0], "jax", "numpy", "ml_dtypes", "builtins
 LIBRARIES = re.compile(r"(jax|flax|numpy|ml_dtypes|nvidia).*\.dist-info")
 VARIABLES = ("XLA_FLAGS", "JAX_PALLAS", "JAX_MOSAIC", "MOSAIC_GPU")  # how their names begin
 DRIVER = Path("/proc/driver/nvidia/version")
+NAMED_SCOPE: type[Any] = type(jax.named_scope("any"))
 PLAIN_VALUES = str | bytes | int | float | range | enum.Enum | np.dtype | np.generic | None
 
 
@@ -116,6 +117,8 @@ def spell(value: Any) -> Any:
         return value
     if isinstance(value, jax.ShapeDtypeStruct):
         return value.shape, value.dtype
+    if isinstance(value, NAMED_SCOPE):  # which a function that it decorates has captured
+        return value.name
     if isinstance(value, functools.partial):
         return spell((value.func, value.args, value.keywords))
     if isinstance(value, type) or inspect.isfunction(value):
