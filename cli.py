@@ -32,7 +32,7 @@ from .server.logs import FORMATS, LEVELS, holding_logs, logs_json, progress_bar,
 from .sharding.mesh import MOST_DEVICES
 from .speculative_flags import add_speculative_flags
 
-SWEPT = ("mesh", *PRECISIONS)
+SWEPT = (*PRECISIONS, "mesh", "sharding", "dispatch", "expert_placement", "redundant_experts")
 TEMPERATURE = 0.7  # of a chat in the terminal
 
 
@@ -88,7 +88,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add_options(convert, "weights")
 
     _add_plan_flags(Command(commands, "plan", "say how best to serve a model on some GPUs, and why", _plan))
-    _add_sweep_flags(Command(commands, "sweep", "time real steps over meshes, precisions and batch sizes", _sweep))
+    _add_sweep_flags(Command(commands, "sweep", "time real steps over strategies, precisions and workloads", _sweep))
     _add_place_flags(Command(commands, "place", "make an --expert-placement from the measured load", _place))
     _add_bench_flags(Command(commands, "bench", "load any OpenAI-compatible server, and report its speed", _bench))
     _add_eval_flags(Command(commands, "eval", "compare precisions on your own text or questions", _eval))
@@ -142,9 +142,14 @@ def _add_plan_flags(plan: Command) -> None:
 def _add_sweep_flags(sweep: Command) -> None:
     sweep.add("batch", numbers(whole_number(1)), "1,8", "the numbers of requests to run together")
     sweep.add("skew", numbers(float), "0", "how strongly routing favours the first experts; 0 is the model's own")
-    sweep.add("context", whole_number(1), 128, "the tokens in each prompt")
+    sweep.add("context", numbers(whole_number(1)), "128", "the numbers of tokens in each prompt")
+    sweep.add("data", Path, None, "a text, or JSONL as for eval, to take the prompts from (random tokens)")
     sweep.add("steps", whole_number(1), 16, "the decode steps to time")
-    sweep.add("out", Path, "sweep", "the folder for the JSON, the plot and any traces")
+    sweep.add("repeats", whole_number(1), 3, "the rounds, each of which times every row")
+    sweep.add(
+        "out", Path, "sweep", "the folder for the JSON, the plots and any traces; an unfinished sweep there goes on"
+    )
+    sweep.add("rerun", Path, None, "an earlier sweep.json, to run again in place of these flags")
     sweep.add_switch("trace", "record a profiler trace of each row")
     sweep.add("speculate", str, "auto", "time steps with the drafts of mtp, or of a draft head; auto is with none")
     sweep.add("draft_tokens", whole_number(1, MOST_HEAD_DRAFTS), None, "that each request then verifies (3)")
@@ -281,11 +286,17 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
-    from .bench.sweep.run import Grid, sweep
+    from .bench.sweep.run import sweep
+    from .bench.sweep.study import Grid, new_study, read_study
 
-    grid = Grid({name: vars(arguments).pop(name) for name in SWEPT}, **fields_of(Grid, arguments))
-    if not sweep(arguments.model, options_of(arguments), grid):
-        sys.exit("ascua: some meshes' log-probabilities differ from the first's")
+    variants = {name: vars(arguments).pop(name) for name in SWEPT}
+    options, grid, before = options_of(arguments), Grid(**fields_of(Grid, arguments)), None
+    if arguments.rerun:
+        study, before = read_study(arguments.rerun, arguments.model, arguments.words, arguments.out)
+    else:
+        study = new_study(arguments.model, options, variants, grid, arguments.data)
+    if not sweep(study, options, arguments.out, before):
+        sys.exit("ascua: some strategies' log-probabilities differ from the first's")
 
 
 def _place(arguments: argparse.Namespace) -> None:

@@ -60,7 +60,7 @@ class Command:
     def add_switch(self, name: str, meaning: str, *aliases: str) -> None:
         if name in self.omitted:
             return
-        default = self._variable(name) or False
+        default = self._variable(name, is_switch=True) or False
         switch = self.parser.add_argument(flag(name), *aliases, action="store_true", default=default, help=meaning)
         switch.type = truth  # for its variable
 
@@ -69,9 +69,11 @@ class Command:
         default, meaning = [item.strip() for item in items], f"{meaning}; repeatable"
         self.parser.add_argument(flag(name), *aliases, action=Repeated, default=default, help=meaning, **more)
 
-    def _variable(self, name: str) -> str:
+    def _variable(self, name: str, is_switch: bool = False) -> str:
         self._variables.append(variable := f"ASCUA_{name.upper()}")
-        return "" if _is_service_link(variable) else os.environ.get(variable, "")
+        value = "" if _is_service_link(variable) else os.environ.get(variable, "")
+        # --trace is a switch of sweep's and a file of other commands', so each takes only its own kind of value.
+        return "" if name == "trace" and is_switch != (value.strip().lower() in TRUE + FALSE) else value
 
 
 class Repeated(argparse.Action):

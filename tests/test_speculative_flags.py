@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from ascua.cli import parse_arguments
+from ascua.cli import SWEPT, parse_arguments
 from ascua.flags import options_of
 
 VLLM, SGLANG = "--speculative-config", "--speculative-algorithm"
@@ -40,7 +40,8 @@ def test_other_servers_flags(caplog, words, speculate, drafts):
 def test_other_commands_take_them_and_so_do_variables(monkeypatch, command):
     monkeypatch.setenv("ASCUA_SPECULATIVE_CONFIG", '{"method": "mtp", "num_speculative_tokens": 2}')
     arguments = parse_arguments([command, "--spec-tokens", "4"])
-    vars(arguments).update(mesh=None, weights="auto", dense_weights="auto", kv_dtype="auto")  # a sweep's are lists
+    for name in SWEPT:  # a sweep's are lists
+        vars(arguments).pop(name)
     assert (options_of(arguments).speculate, options_of(arguments).draft_tokens) == ("mtp", 4)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...checkpoints.folder import read_config
 from ...model.config import Head
@@ -38,8 +39,10 @@ class FullPoolTrial(MeshRun):
             drafts |= {id: core.scheduler.sequences[id].first_draft for id in going_on}
         return [drafts.get(id, -1) for id in range(prompts)]
 
-    def _submit(self, lengths: tuple[int, ...], seed: int, **settings: object) -> EngineCore:
-        core = super()._submit(lengths, seed, **settings)
+    def _submit(
+        self, lengths: tuple[int, ...], seed: int, text: list[int] | None = None, **settings: Any
+    ) -> EngineCore:
+        core = super()._submit(lengths, seed, text, **settings)
         limits = core.scheduler.limits
         needed = (len(lengths) + 1) * (limits.pages_for(limits.max_context) + 1)
         if settings.get("score_prompt"):

@@ -1,101 +1,150 @@
-"""`ascua sweep`: times real steps over meshes, precisions, routing skews and batch sizes."""
+"""`ascua sweep`: times real steps over strategies, precisions, routing skews, contexts and batch sizes."""
 
-import contextlib
 import dataclasses
 import gc
-import itertools
-import json
+import hashlib
 import logging
-import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
-from ...checkpoints.folder import fetch_weights, find_model, read_config
-from ...kernels.pages import PAGE_SIZE
+from ... import __version__
+from ...checkpoints.folder import find_model, read_config
+from ...checkpoints.stored import fingerprint
 from ...model.config import Config
 from ...server.engine.hosts import Hosts
 from ...server.engine.options import PRECISIONS, Options
 from ...server.engine.planner.machine import Machine
-from ...server.engine.planner.memory import step_tokens
-from ...server.engine.planner.meshes import allowed_meshes
-from ...server.engine.process.opening import with_head
+from ...server.engine.process.opening import open_tensors, with_head
 from ...server.engine.process.startup import start_machine
-from ...sharding.mesh import Mesh
+from .cases import Case, CaseFinder, Point
+from .noise import summarise
+from .record import Record, differences, resume, write_json
 from .report import write_report
-from .trials import STEPS_BEFORE_DRAFTS, MeshRun
+from .study import NONE, Json, Study
+from .trials import MeshRun
 
 log = logging.getLogger(__name__)
 
 CHECKED_PROMPTS, CHECKED_TOKENS = (70, 9, 33), 4
 EXACT_GAP = 0.002  # the largest, when nothing is rounded
 ROUNDED_GAP = 0.15  # the mean, as rounding changes some tokens' experts. A misplaced share gives about 1.
+TUNING_VARIABLES = ("XLA_FLAGS", "JAX_DISABLE_MOST_OPTIMIZATIONS", "NCCL_ALGO", "NCCL_PROTO")
 
 
-@dataclass(frozen=True)
-class Grid:
-    variants: dict[str, list[str]]  # for the mesh and each of PRECISIONS; empty leaves it to the model
-    batch: list[int]
-    skew: list[float]
-    context: int
-    steps: int
-    trace: bool
-    out: Path
-
-
-def sweep(model: str, options: Options, grid: Grid) -> bool:
-    """Whether every mesh agreed with the first. The leader writes the report, again after every trial."""
-    values = itertools.product(*(grid.variants[name] or ["auto"] for name in PRECISIONS))
-    precisions = [dataclasses.replace(options, **dict(zip(PRECISIONS, each, strict=True))) for each in values]
-    given = [dataclasses.replace(options, mesh=mesh) for mesh in grid.variants["mesh"] or [None]]
-    folder = find_model(model, options.revision, may_be_config=options.random_weights)
+def sweep(study: Study, options: Options, out: Path, before: Json | None = None) -> bool:
+    """Whether every strategy agreed with the first. `options` add the hosts, and `before` is an earlier run's setup."""
+    options = study.options_on(options)
+    out.mkdir(parents=True, exist_ok=True)
+    if study.config:
+        write_json(folder := out / "sweep-config.json", study.config)
+    else:
+        folder = find_model(study.model, options.revision, may_be_config=options.random_weights)
     config = with_head(read_config(folder, options.layers), options)
     if not config.head and (options.speculate == "ngram" or options.draft_tokens):
-        raise ValueError("a sweep's random prompts have no n-grams to draft from; give --speculate mtp or a draft head")
-    skewed = [_with_skew(config, skew) for skew in grid.skew]
-    grid.out.mkdir(parents=True, exist_ok=True)
-    hosts = Hosts(options)
-    hosts.agree({f"the sweep's {name}": value for name, value in vars(grid).items() if name != "out"})
-    machine = start_machine(config, options, hosts)
-    meshes = list(dict.fromkeys(mesh for each in given for mesh in allowed_meshes(config, each, machine)))
-    if not options.random_weights:
-        fetch_weights(model, folder)
+        raise ValueError("a sweep drafts in every step, which n-grams cannot; give --speculate mtp or a draft head")
+    if not all(0 <= token < config.vocab for token in study.tokens):
+        raise ValueError(f"{study.data} has tokens that are not among the model's {config.vocab}")
+    configs = {skew: _with_skew(config, skew) for skew in study.grid.skew}
 
-    rows: list[dict[str, Any]] = []
-    for precision, (skew, config) in itertools.product(precisions, zip(grid.skew, skewed, strict=True)):
-        first = None
-        for mesh in meshes:
-            case = {"mesh": str(mesh), **{name: getattr(precision, name) for name in PRECISIONS}, "skew": skew}
-            log.info("Trying %s", " ".join(map(str, case.values())))
-            trial = None
-            gc.collect()  # the last trial's weights must go before the next one's come
-            try:
-                trial = MeshRun(folder, config, _sized(precision, mesh, grid, config, machine), machine, hosts)
-            except ValueError as error:
-                if grid.variants["mesh"] or len(meshes) == 1:
-                    raise
-                log.warning("Skipped: %s", error)
-                continue
-            logprobs = np.array(trial.logprobs(CHECKED_PROMPTS, CHECKED_TOKENS))
-            first = logprobs if first is None else first
-            case |= _compare(logprobs, first, precision)
-            for batch in grid.batch:
-                with _tracing(grid, len(rows)):
-                    rows.append(case | {"batch": batch} | vars(trial.time(batch, grid.context, grid.steps)))
-            if not hosts.index:
-                about = {"model": model, "devices": machine.devices, "device": jax.local_devices()[0].device_kind}
-                (grid.out / "sweep.json").write_text(
-                    json.dumps(about | {"context": grid.context, "rows": rows}, indent=1)
-                )
+    hosts = Hosts(options)
+    hosts.agree(_shared(study))
+    machine = start_machine(config, options, hosts)
+    cases = (finder := CaseFinder(study, folder, options, machine)).find(configs)
+    setup = _setup(hosts) | {"weights": fingerprint(open_tensors(folder, config, options))}
+    for name in differences(before, setup) if before else ():
+        log.warning("The earlier run had other %s: %s, and not %s", name, before and before.get(name), setup.get(name))
+    about = {"model": study.model, "devices": machine.devices, "device": jax.local_devices()[0].device_kind}
+    fresh = Record(**about, context=study.grid.context[0], setup=setup, study=study)
+    record = dataclasses.replace(resume(fresh, out / "sweep.json", hosts), skipped=finder.skipped)
+    Rounds(record, folder, machine, hosts, out).run(cases)
     hosts.disband()
-    if not rows:
-        raise ValueError("no mesh could run")
     if not hosts.index:
-        write_report(rows, grid.out)
-    return all(row["agrees"] for row in rows)
+        write_report(record, out)
+    return all(row["agrees"] for row in record.rows)
+
+
+@dataclass
+class Rounds:
+    """Each round times every row once, so that a machine's drift falls on all rows alike, and shows in their spread."""
+
+    record: Record
+    folder: Path
+    machine: Machine
+    hosts: Hosts
+    out: Path
+    _loaded: tuple[Case, MeshRun] | None = None
+
+    def run(self, cases: list[Case]) -> None:
+        repeats = self.record.study.grid.repeats
+        for round in range(repeats):
+            for case in cases:
+                if due := [
+                    point for point in case.estimates if self.record.count(case.names | point._asdict()) <= round
+                ]:
+                    log.info("Round %d of %d: %s", round + 1, repeats, _in_words(case.names))
+                    self._time(case, due)
+        self.record.finished = True
+        self._save()
+
+    def _time(self, case: Case, points: list[Point]) -> None:
+        record, study, trial = self.record, self.record.study, self._load(case)
+        is_new = not all(record.row(case.names | point._asdict()) for point in points)
+        about = {"kernels": trial.kernels} | self._check(case, trial) if is_new else {}
+        for point in points:
+            names, work = case.names | point._asdict(), (point.batch, point.context, study.grid.steps, study.tokens)
+            if study.grid.trace and not record.row(names):  # in a run of its own, as tracing slows the steps
+                with jax.profiler.trace(self.out / f"trace-{len(record.rows)}"):
+                    trial.time(*work)
+            record.add(names, trial.time(*work), about | {"estimate": case.estimates[point]})
+            self._save()
+
+    def _load(self, case: Case) -> MeshRun:
+        if not self._loaded or self._loaded[0] is not case:
+            self._loaded = None
+            gc.collect()  # the last case's weights must go before the next one's come
+            self._loaded = case, MeshRun(self.folder, case.config, case.options, self.machine, self.hosts)
+        return self._loaded[1]
+
+    def _check(self, case: Case, trial: MeshRun) -> Json:
+        logprobs = trial.logprobs(CHECKED_PROMPTS, CHECKED_TOKENS)
+        kind = "/".join(getattr(case.options, name) for name in PRECISIONS) + f" skew {case.names['skew']:g}"
+        first = self.record.logprobs.setdefault(kind, [*logprobs])
+        return _compare(np.array(logprobs), np.array(first, float), case.options)
+
+    def _save(self) -> None:
+        summarise(self.record.rows)
+        if not self.hosts.index:
+            write_json(self.out / "sweep.json", self.record)
+
+
+def _in_words(names: Json) -> str:
+    return ", ".join(f"{name} {value}" for name, value in names.items() if value not in (NONE, "auto", 0))
+
+
+def _shared(study: Study) -> Json:
+    """What every host must have been asked. Each may keep its files elsewhere."""
+    contents = {name: list(values.values()) for name, values in study.variants.items()} | {
+        "text": study.tokens,
+        "sources": study.sources,
+    }
+    digests = {name: hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16] for name, value in contents.items()}
+    return {f"the sweep's {name}": value for name, value in (vars(study.grid) | digests).items()}
+
+
+def _setup(hosts: Hosts) -> Json:
+    device = jax.local_devices()[0]
+    return {
+        "versions": {"ascua": __version__, "jax": jax.__version__, "backend": device.client.platform_version},
+        "devices": f"{jax.device_count()} x {device.device_kind}",
+        "hosts": hosts.count,
+        "cores": os.cpu_count(),
+        "variables": {name: os.environ[name] for name in TUNING_VARIABLES if name in os.environ},
+    }
 
 
 def _with_skew(config: Config, skew: float) -> Config:
@@ -104,31 +153,9 @@ def _with_skew(config: Config, skew: float) -> Config:
     return dataclasses.replace(config, routing=config.routing and dataclasses.replace(config.routing, skew=skew))
 
 
-def _sized(options: Options, mesh: Mesh, grid: Grid, config: Config, machine: Machine) -> Options:
-    """Room for the largest batch, whose first request decodes while the others are prefilled."""
-    running, each = math.ceil(max(grid.batch) / mesh.dp), 1 + options.head_drafts(config.head)
-    rows = running * each  # there is a sampled row for each slot, so drafts need slots too
-    if (spare := step_tokens(options, machine) // mesh.dp - running + 1) <= rows - running:
-        raise ValueError(f"--batch {max(grid.batch)} needs a --max-step-tokens of at least {rows * mesh.dp}")
-    steps = running * math.ceil(grid.context / spare) + grid.steps + 4 + STEPS_BEFORE_DRAFTS * bool(config.head)
-    context = max(grid.context + steps * each, 2 * PAGE_SIZE)
-    if context > config.max_context:
-        raise ValueError(
-            f"--context and --steps need {context} tokens, but the model was made for {config.max_context}"
-        )
-    kv_tokens = options.kv_tokens or mesh.dp * running * (context + 2 * PAGE_SIZE)
-    return dataclasses.replace(
-        options, mesh=str(mesh), kv_tokens=kv_tokens, max_running=rows * mesh.dp, max_context=context
-    )
-
-
-def _compare(logprobs: np.ndarray, first: np.ndarray, options: Options) -> dict[str, Any]:
+def _compare(logprobs: np.ndarray, first: np.ndarray, options: Options) -> Json:
     if logprobs.shape != first.shape or not np.isfinite(gaps := np.abs(logprobs - first)).all():
         return {"agrees": False, "largest_gap": None, "mean_gap": None}
     is_exact = options.dtype == "float32" and options.kv_dtype == "auto"
     agrees = gaps.max() <= EXACT_GAP if is_exact else gaps.mean() <= ROUNDED_GAP
     return {"agrees": bool(agrees), "largest_gap": float(gaps.max()), "mean_gap": float(gaps.mean())}
-
-
-def _tracing(grid: Grid, row: int) -> contextlib.AbstractContextManager:
-    return jax.profiler.trace(grid.out / f"trace-{row}") if grid.trace else contextlib.nullcontext()

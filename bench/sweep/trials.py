@@ -30,6 +30,7 @@ from ...server.engine.scheduler.scheduler import Scheduler
 from ...server.engine.sequence import Sequence
 
 FORCED: dict[str, object] = {"logit_bias": {1: 1000.0}}
+SPARE_STEPS = 4  # that a request has room for, beyond those that are timed
 STEPS_BEFORE_DRAFTS = 2  # the host learns of a request's first drafts once its next step has been sent
 
 
@@ -38,10 +39,12 @@ class Timing:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     step_ms: float  # the median, while decoding
-    expert_rows: list[int]  # that each device had in those steps
-    imbalance: float | None  # the busiest device's rows over the mean, layer by layer: what the others wait for
     drafts_per_step: float  # that a request verified
     tokens_per_step: float  # that it kept
+    expert_rows: list[int]  # that each device had in those steps
+    imbalance: float | None = None  # the busiest device's rows over the mean, layer by layer: what the others wait for
+    load: list[list[int]] | None = None  # those steps' rows, by layer and expert
+    prefill_load: list[list[int]] | None = None
 
 
 class EveryDraft(DraftPolicy):
@@ -67,23 +70,19 @@ class MeshRun:
     ) -> None:
         checkpoint, whole = open_model(folder, config, options)
         chosen, kernels = choose_mesh(whole, options, machine, hosts)
-        self.chosen, self._load, graphs = (
-            chosen.with_limits(**limits),
-            np.zeros((machine.devices, 1), int),
-            wants_graphs(options, kernels),
-        )
-        self._runner = load_runner(checkpoint, self.chosen, kernels, graphs=graphs)
+        self.chosen, self.kernels = chosen.with_limits(**limits), kernels.name
+        self._runner = load_runner(checkpoint, self.chosen, kernels, graphs=wants_graphs(options, kernels))
         self.expert_load = ExpertLoad.of(chosen.decoder.config, chosen.decoder.layout)
         self._device = Lockstep(self._runner, hosts)
+        self._loads: list[np.ndarray] = []  # of the steps that have ended
         warm_up(self._runner, hosts)
 
     def start(self, plan: StepPlan) -> Callable[[], StepResult]:
         wait = self._device.start(plan)
 
         def keep_load() -> StepResult:
-            result = wait()
-            if self.expert_load and result.load is not None:
-                self._load = self.expert_load.by_device(result.load).T
+            if (result := wait()).load is not None:
+                self._loads.append(result.load)
             return result
 
         return keep_load
@@ -104,41 +103,57 @@ class MeshRun:
         outputs.sort(key=lambda output: output.id)
         return [item for each in outputs for item in [*(each.prompt_logprobs or ()), each.logprob]]
 
-    def time(self, batch: int, context: int, steps: int) -> Timing:
-        """Prefill alone first. Then the same number of requests, timed once all of them are decoding."""
-        limits = self._runner.limits
-        core, started = self._submit((context,) * batch, seed=1, max_tokens=1), time.perf_counter()
+    def time(self, batch: int, context: int, steps: int, text: list[int] | None = None) -> Timing:
+        """Prefill alone first. Then the same requests again, timed once all of them are decoding."""
+        limits, lengths = self._runner.limits, (context,) * batch
+        core, started = self._submit(lengths, seed=1, text=text, max_tokens=1), time.perf_counter()
         while core.is_busy:
             core.step()
-        prefill_seconds = time.perf_counter() - started
+        prefill_seconds, prefill_loads = time.perf_counter() - started, self._loads
 
-        core = self._submit((context,) * batch, seed=2, max_tokens=limits.max_context - context)
-        while core.is_busy and len(core.step()) < batch:
-            pass
-        for _ in range(STEPS_BEFORE_DRAFTS * bool(limits.head_drafts)):
-            core.step()
-        seconds, loads, before = [], [], core.scheduler.stats()
-        for _ in range(steps):
-            started = time.perf_counter()
-            if len(core.step()) < batch:
-                raise ValueError(f"{batch} requests of {context} tokens did not keep running; see --kv-tokens")
-            seconds.append(time.perf_counter() - started)
-            loads.append(self._load)
-        after = core.scheduler.stats()
+        core = self._submit(lengths, seed=2, text=text, max_tokens=limits.max_context - context)
+        for _ in range(1 + STEPS_BEFORE_DRAFTS * bool(limits.head_drafts)):
+            _step_each(core, batch, context)
+        self._loads, before = [], core.scheduler.stats()
+        seconds = [_step_each(core, batch, context) for _ in range(steps)]
+        loads, after = self._loads.copy(), core.scheduler.stats()
         core.finish()
         drafts, tokens = after.draft_tokens - before.draft_tokens, after.generated_tokens - before.generated_tokens
-        load = np.array(loads)  # [steps, devices, layers]
-        imbalance = float(load.max(1).sum() / load.mean(1).sum()) if load.any() else None
         rates = batch * context / prefill_seconds, tokens / sum(seconds)
         each = drafts / batch / steps, tokens / batch / steps
-        return Timing(*rates, 1000 * float(np.median(seconds)), load.sum((0, 2)).tolist(), imbalance, *each)
+        return Timing(*rates, 1000 * float(np.median(seconds)), *each, **self._count(loads, prefill_loads))
 
-    def _submit(self, lengths: tuple[int, ...], seed: int, **settings: object) -> EngineCore:
-        limits, seconds = self._runner.limits, self.step_seconds
+    def _count(self, loads: list[np.ndarray], prefill_loads: list[np.ndarray]) -> dict[str, Any]:
+        if not (self.expert_load and np.any(loads)):
+            return {"expert_rows": [0] * self.chosen.mesh.stage_devices}
+        by_device = np.array([self.expert_load.by_device(load) for load in loads])  # [steps, layers, devices]
+        return {
+            "expert_rows": by_device.sum((0, 1)).tolist(),
+            "imbalance": float(by_device.max(2).sum() / by_device.mean(2).sum()),
+            "load": self.expert_load.by_expert(np.sum(loads, 0)).tolist(),
+            "prefill_load": self.expert_load.by_expert(np.sum(prefill_loads, 0)).tolist(),
+        }
+
+    def _submit(
+        self, lengths: tuple[int, ...], seed: int, text: list[int] | None = None, **settings: Any
+    ) -> EngineCore:
+        """The prompts are random, or start at even distances in the text, which goes round."""
+        limits, seconds, self._loads = self._runner.limits, self.step_seconds, []
         policy = EveryDraft(limits) if limits.head_drafts and seconds is None else None
         scheduler = Scheduler(limits, math.inf, reuse_prefixes=False, step_seconds=seconds, policy=policy)
-        core, rng = EngineCore(scheduler, self), np.random.default_rng(seed)
+        core, rng, tokens = EngineCore(scheduler, self), np.random.default_rng(seed), np.array(text or ())
         for id, length in enumerate(lengths):
-            prompt = rng.integers(limits.vocab, size=length).tolist()
-            core.scheduler.submit(Request(id=id, prompt=prompt, seed=id, **settings))  # pyright: ignore[reportArgumentType]
+            places = id * len(tokens) // len(lengths) + np.arange(length)
+            prompt = tokens.take(places, mode="wrap") if text else rng.integers(limits.vocab, size=length)
+            core.scheduler.submit(Request(id=id, prompt=prompt.tolist(), seed=id, **settings))
         return core
+
+
+def _step_each(core: EngineCore, batch: int, context: int) -> float:
+    """The seconds until every request has had a step. In a pipeline they take turns, so that is several plans."""
+    awaited, started = set(range(batch)), time.perf_counter()
+    while awaited:
+        awaited -= {output.id for output in core.step()}
+        if len(core.scheduler.sequences) < batch or core.scheduler.totals.preemptions:
+            raise ValueError(f"{batch} requests of {context} tokens did not keep running; see --kv-tokens")
+    return time.perf_counter() - started
