@@ -10,6 +10,7 @@ needs_compiler = pytest.mark.skipif(
     bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra"
 )
 K3_MESH = "tp=16,ep=2,cp=8"
+MOST_LAUNCHES = {"kimi-k3.1-pro": 41}  # in a decode layer. Its indexers add three to K3's, and others have 40
 
 
 @pytest.mark.parametrize("model", ["kimi-k3", "kimi-k3.1-pro"])
@@ -41,4 +42,5 @@ def test_it_fits_and_its_state_is_updated_in_place(model, gpu, gpus, mesh):
         assert step["temp_bytes_per_gpu"] < kinds["working"]
         assert not any(kernel["spilled_bytes"] for kernel in step["kernels"])
     assert answer["steps"]["decode"]["temp_bytes_per_gpu"] < 10**9
-    assert launches <= 40 and 0.9 <= answer["estimate"]["launches_per_layer"] / launches <= 1.1
+    assert launches <= MOST_LAUNCHES.get(model, 40)
+    assert 0.9 <= answer["estimate"]["launches_per_layer"] / launches <= 1.1
