@@ -21,8 +21,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ..checkpoints.random import random_checkpoint
-from ..checkpoints.stored import layer_of
 from ..model.families import parse_config
+from ..model.layers.parameters import layer_of
 from .plan.known import GLM_5_2
 
 NARROWED = GLM_5_2 | {"vocab_size": 1024, "first_k_dense_replace": 0, "num_experts_per_tok": 1, "index_topk_freq": 1}

@@ -11,12 +11,12 @@ from ..kernels.backend import Kernels
 from ..kernels.weights import COLUMNS_PER_SCALE, Storage
 from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.layers.parameters import Linear, Role, Source, Table
+from ..model.layers.parameters import Linear, Role, Source, Table, layer_of
 from ..model.stages import cut_layers
 from ..sharding.layout import Layout
 from ..sharding.mesh import Mesh
 from ..sharding.rules import Rules
-from .stored import Checkpoint, holders, layer_of, linears
+from .stored import Checkpoint, holders, linears
 
 
 def describe_decoder(

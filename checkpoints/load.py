@@ -16,11 +16,11 @@ from ..kernels.backend import Kernels
 from ..kernels.program_cache import kept
 from ..kernels.weights import Storage, Weights
 from ..model.decoder import Decoder
-from ..model.layers.parameters import Linear, Table
+from ..model.layers.parameters import Linear, Table, layer_of
 from ..sharding.devices import Devices
 from .quantise import requantise
 from .shares import Share, ShareReader
-from .stored import Checkpoint, holders, layer_of
+from .stored import Checkpoint, holders
 
 ROUNDS_AHEAD = 2  # that are being read while one is uploaded
 MOST_THREADS = 32

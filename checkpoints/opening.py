@@ -9,13 +9,14 @@ from pathlib import Path
 from ..model.config import Config
 from ..model.decoder import Decoder
 from ..model.drafts.configs import DRAFT
+from ..model.layers.parameters import layer_of
 from ..model.vision.config import Vision
 from ..model.vision.tower import Tower
 from .folder import MANIFEST
 from .names import VISION
 from .orbax import open_converted
 from .published import open_published
-from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors, layer_of
+from .stored import EMBEDDING, HEAD, Checkpoint, expected_tensors
 
 log = logging.getLogger(__name__)
 

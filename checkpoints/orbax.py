@@ -17,8 +17,9 @@ import numpy as np
 import tensorstore
 
 from ..kernels.weights import COLUMNS_PER_SCALE, COLUMNS_PER_VALUE, Weights
+from ..model.layers.parameters import layer_of
 from .folder import MANIFEST, read_json
-from .stored import Checkpoint, Stored, covering, layer_of, stack_of_one
+from .stored import Checkpoint, Stored, covering, stack_of_one
 
 FORMAT = 1
 CHUNK_BYTES = 2**20  # so that a host can read its share of a leaf

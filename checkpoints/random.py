@@ -12,10 +12,10 @@ import numpy as np
 from ..kernels.weights import COLUMNS_PER_VALUE, FOUR_BITS, INT4_GROUP, Storage, Weights
 from ..model.config import Config
 from ..model.decoder import Decoder
-from ..model.layers.parameters import Role
+from ..model.layers.parameters import Role, layer_of
 from ..model.vision.config import Vision
 from ..model.vision.tower import Tower
-from .stored import HEAD, Checkpoint, Stored, expected_tensors, layer_of, stack_of_one
+from .stored import HEAD, Checkpoint, Stored, expected_tensors, stack_of_one
 
 NOISE_LENGTH = 1_000_003  # a prime, so that no two rows of a matrix are alike
 TYPICAL_CODE = {"fp8": 1.0, "int4": 4.3, "mxfp4": 3.0, "nvfp4": 2.9}  # the root mean square of each format's noise

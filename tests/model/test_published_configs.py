@@ -7,9 +7,10 @@ import re
 import pytest
 
 from ascua.checkpoints.folder import read_config, read_quantisation
-from ascua.checkpoints.stored import expected_tensors, layer_of
+from ascua.checkpoints.stored import expected_tensors
 from ascua.model.decoder import Decoder
 from ascua.model.families import parse_config
+from ascua.model.layers.parameters import layer_of
 from ascua.server.engine.planner.memory import size_of
 from support.published import DATA, config_path, needs_data
 

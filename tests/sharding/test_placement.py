@@ -90,6 +90,7 @@ def test_a_bad_load_is_refused(tmp_path, text, reason):
         ({0: [[0, "1"]]}, {}, "a list of experts for each device"),
         ({}, {}, 'must have "layers"'),
         ({0: HALVES, 1: HALVES}, {"mesh": "dp=4,ep=4"}, "made for experts on 2 devices"),
+        (dict.fromkeys(range(2), [[0], [1], [2], [3]] * 2), {}, "made for experts on 8 devices .ep=8., not on 4"),
         ({0: HALVES, 1: HALVES}, {"redundant_experts": 2}, "has 0 redundant experts"),
         ({0: HALVES, 1: HALVES}, {"family": "llama"}, "the model has no experts"),
     ],

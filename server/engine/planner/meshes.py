@@ -186,7 +186,7 @@ def allowed_meshes(config: Config, options: Options, machine: Machine) -> list[M
     elif allowed := [mesh for mesh, reason in faults.items() if not reason]:
         return allowed
     else:
-        reason = str(next(iter(faults.values())))
+        reason = str([*faults.values()][-1 if options.placement else 0])  # the last spreads experts most widely
     _refuse(options, machine, reason, [mesh for mesh in meshes or all_meshes(machine.devices) if not fault(mesh)])
 
 
