@@ -10,7 +10,7 @@ from ...server.engine.planner.machine import suppose_machine
 from ...sharding.mesh import Mesh, parse_axes
 from .known import EAGLE_HEAD, known_config
 from .opening import kernels_for, open_planner
-from .replica import Setting
+from .replica import Replica, Setting
 from .search import Search
 from .workload import Workload
 
@@ -109,14 +109,18 @@ def compare(set_up: SetUp) -> list[Json]:
     work, options = Workload.of_lengths(*set_up.lengths), Options(**set_up.options)
     machine, kernels = suppose_machine(set_up.gpu, HOST, HOST, options), kernels_for(set_up.gpu, options)
     search = Search(open_planner(set_up.model, options, machine, kernels)[0], work, HOST, set_up.acceptance_length)
-    replica = search.replica(Mesh(**parse_axes(set_up.mesh)), "all-gather")
+
+    def replica_of(mesh: str) -> Replica:
+        return Replica(search.planner.shard(Mesh(**parse_axes(mesh)), "all-gather"), options, machine, work)
+
+    replica = replica_of(set_up.mesh)
     setting, rows = Setting("decode" if set_up.prefill else "both", 8192), []
     for point in set_up.points:
         streams = point.clients / set_up.replicas
         speeds = replica.decode(setting, streams, search.drafts, search.kept(search.drafts))
         rate, gpus = set_up.replicas * speeds.tokens_per_second, set_up.replicas * replica.mesh.devices
         if set_up.prefill:
-            count, pool = set_up.prefill[0], search.replica(Mesh(**parse_axes(set_up.prefill[1])), "all-gather")
+            count, pool = set_up.prefill[0], replica_of(set_up.prefill[1])
             limits = pool.limits(Setting("prefill", setting.step_tokens))
             assert limits
             prefill, gpus = pool.prefill(limits), gpus + count * pool.mesh.devices

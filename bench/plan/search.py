@@ -1,18 +1,21 @@
 """Searches meshes, dispatch, replicas, pools, streams and drafts for those that serve a workload best."""
 
+import contextlib
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...checkpoints.stored import linears
+from ...model.decoder import Decoder
 from ...server.engine.planner.memory import size_of, step_tokens
 from ...server.engine.planner.meshes import Candidate, Planner, meshes_with
 from ...server.engine.planner.pace import kept_tokens
+from ...server.engine.planner.roofline import Rows, Step
 from ...server.engine.scheduler.drafts import GOOD_HEAD
 from ...sharding.mesh import Mesh, fixes_devices
 from .layouts import TIE, Cases, Curve, Division, Json, Layout, PrefillPool
@@ -81,11 +84,6 @@ class Search:
         length = self.acceptance_length or sum(GOOD_HEAD**depth for depth in range(1 + self.drafts))
         return kept_tokens(length, self.drafts, drafts)
 
-    def replica(self, mesh: Mesh, dispatch: str) -> Replica:
-        """Raises ValueError if the model cannot be cut so."""
-        planner = self.planner
-        return Replica(planner.shard(mesh, dispatch), planner.options, planner.machine, self.workload)
-
     def _layouts(self) -> dict[str, list[Layout]]:
         """By kind."""
         replicas, role = list(self._replicas()), self.planner.options.role
@@ -134,17 +132,42 @@ class Search:
         return [Setting(role, tokens) for tokens in (step_tokens(options, self.planner.machine), *more)]
 
     def _replicas(self) -> Iterator[Replica]:
-        options, machine = self.planner.options, self.planner.machine
+        """The experts' time does not depend on cp or pp, so each dp and tp has its ways to shard them compared once."""
+        planner, ways = self.planner, dict[tuple[int, int], list[tuple[int, str]]]()
+        for _, alike in itertools.groupby(self._meshes(), lambda mesh: replace(mesh, ep=1)):
+            mesh, *_ = meshes = list(alike)
+            if known := ways.get((mesh.dp, mesh.tp)):
+                decoders = self._shard((replace(mesh, ep=ep), dispatch) for ep, dispatch in known)
+            else:
+                decoders = self._ever_fastest(self._shard(itertools.product(meshes, planner.options.strategies)))
+                ways[mesh.dp, mesh.tp] = [(each.layout.mesh.ep, each.layout.dispatch) for each in decoders]
+            yield from (Replica(each, planner.options, planner.machine, self.workload) for each in decoders)
+
+    def _meshes(self) -> Iterator[Mesh]:
+        """Those that differ only in ep come together."""
+        axes, machine = self.planner.options.axes, self.planner.machine
         weights = sum(size_of(each.weights.get_value()) for each in linears(self.planner.whole))
         for size in self._sizes():
-            meshes = meshes_with(options.axes, size, pipelines=True) if weights < size * machine.budget else []
-            if size > EVERY_MESH and not fixes_devices(options.axes):
-                meshes = [mesh for mesh in meshes if _follows_hosts(mesh, machine.per_host, options.axes)]
-            for mesh, dispatch in itertools.product(meshes, options.strategies):
-                try:
-                    yield self.replica(mesh, dispatch)
-                except ValueError:
-                    continue
+            meshes = meshes_with(axes, size, pipelines=True) if weights < size * machine.budget else []
+            if size > EVERY_MESH and not fixes_devices(axes):
+                meshes = [mesh for mesh in meshes if _follows_hosts(mesh, machine.per_host, axes)]
+            yield from sorted(meshes, key=lambda mesh: (mesh.pp, mesh.dp, mesh.cp))
+
+    def _shard(self, layouts: Iterable[tuple[Mesh, str]]) -> list[Decoder]:
+        """Those that the model can be cut for."""
+        decoders = []
+        for mesh, dispatch in layouts:
+            with contextlib.suppress(ValueError):
+                decoders.append(self.planner.shard(mesh, dispatch))
+        return decoders
+
+    def _ever_fastest(self, decoders: list[Decoder]) -> list[Decoder]:
+        """At some size of step, whether its rows are on every rank or on one."""
+        if len(decoders) < 2:
+            return decoders
+        steps, rows = (Step(each, self.planner.machine) for each in decoders), 2.0 ** np.arange(16)
+        seconds = [np.append(*(s.times(r).total for r in (s.spread(rows, 1, 1), Rows(1, 1, rows, 1)))) for s in steps]
+        return [decoders[index] for index in np.unique(np.argmin(seconds, axis=0))]
 
     def _sizes(self) -> list[int]:
         """Of a replica. Those within a host are powers of two, so that any of them can share one."""

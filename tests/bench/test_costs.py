@@ -2,19 +2,26 @@
 
 import json
 from dataclasses import replace
+from itertools import starmap
 
+import numpy as np
 import pytest
 
+from ascua.bench.load.trace import TraceRequest
 from ascua.bench.plan.calibration import calibrate
 from ascua.bench.plan.opening import open_planner
+from ascua.bench.plan.replica import Replica, Setting
 from ascua.bench.plan.run import Question, plan
 from ascua.bench.plan.text import print_plan
+from ascua.bench.plan.workload import Workload
+from ascua.bench.support.virtual_server import VirtualServer
 from ascua.kernels import hopper
 from ascua.server.engine.options import Options
 from ascua.server.engine.planner.costs import Costs, Times
 from ascua.server.engine.planner.links import Links
 from ascua.server.engine.planner.machine import suppose_machine
 from ascua.server.engine.planner.pace import Pace
+from ascua.server.engine.planner.roofline import Step
 from ascua.server.engine.planner.trials import estimate_trial
 from ascua.sharding.mesh import Mesh
 from ascua.sharding.traffic import Collective
@@ -136,3 +143,21 @@ def test_a_report_that_says_nothing_of_a_gpu_is_refused(tmp_path, report, messag
     (path := tmp_path / "report.json").write_text(json.dumps(report))
     with pytest.raises(ValueError, match=message):
         calibrate([path])
+
+
+@pytest.mark.parametrize("clients", [pytest.param(1, marks=pytest.mark.exhaustive), 12])
+def test_the_steady_state_is_what_the_real_scheduler_gives_on_the_same_costs(kimi, clients):
+    decoder, setting, requests = kimi.shard(Mesh(tp=8), "all-gather"), Setting("both", 8192), 8 * clients
+    replica = Replica(decoder, kimi.options, kimi.machine, Workload.of_lengths(12000, 300))
+    step = Step(decoder, kimi.machine)
+    server = VirtualServer(replica.limits(setting), lambda groups: step.times(*starmap(step.spread, groups)).total)
+    # Each client's replies have the same lengths, in an order of its own.
+    lengths = np.random.default_rng(0).permuted(np.tile(np.arange(125, 500, 50), (clients, 1)), axis=1).T.ravel()
+    trace = [
+        TraceRequest(None, n - clients if n >= clients else None, 0, 12000, int(lengths[n]), 12000, np.uint64([n]))
+        for n in range(requests)
+    ]
+    server.replay(trace, copies=1)
+    estimated = replica.decode(setting, clients, 0, 1).tokens_per_second
+    print(estimated, lengths.sum() / server.now)
+    assert estimated == pytest.approx(lengths.sum() / server.now, rel=0.05)

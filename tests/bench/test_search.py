@@ -160,12 +160,13 @@ def test_published_points_stand_beside_a_like_workload_only(study):
     [
         pytest.param(each, id=f"{number}", marks=() if each.prefill and each.gpu == "h200" else pytest.mark.exhaustive)
         for number, each in enumerate(published.SET_UPS)
+        if each.source != published.TILERT  # which has none of the launches that bind one stream here
     ],
 )
-def test_a_published_set_up_is_estimated_within_a_factor_of_three(set_up, capsys):
+def test_a_published_set_up_is_estimated_within_a_factor_of_two(set_up, capsys):
     rows = published.compare(set_up)
     for row in rows:
-        assert all(1 / 3 < row["estimate"][name] / value < 3 for name, value in row["published"].items() if value)
+        assert all(1 / 2 < row["estimate"][name] / value < 2 for name, value in row["published"].items())
     print_published({"published": rows, "not_estimated": published.NOT_ESTIMATED})
     assert set_up.source in capsys.readouterr().out
 

@@ -19,16 +19,18 @@ class Pace:
     def __init__(self, decoder: Decoder, machine: Machine) -> None:
         self._decoder, self._machine, self.mesh = decoder, machine, decoder.layout.mesh
         self.model = Step(decoder, machine)
-        self._largest_share = max(map(len, cut_layers(decoder.config, self.mesh.pp))) / len(decoder.config.layers)
+        stages = cut_layers(decoder.config, self.mesh.pp)
+        self._shares = [len(layers) / len(decoder.config.layers) for layers in stages]
 
     def plans(self, streams: Number) -> Number:
         """Among which the streams are shared out. A pipeline has one for each stage."""
         return np.clip(streams, 1, self.mesh.pp)
 
     def slowest_stage(self, passing: Times) -> Number:
-        """Its seconds of a pass. The last stage alone samples and drafts, and is taken to have the most layers too."""
+        """Its seconds of a pass. The last stage alone samples and drafts."""
         last = passing.of_parts("sampling", "draft head")
-        return last + (passing.total - last) * self._largest_share
+        layers = passing.total - last
+        return np.maximum(layers * max(self._shares), layers * self._shares[-1] + last)
 
     def in_a_row(self, passing: Times, chunks: Number) -> Number:
         """The seconds of a prompt's passes, which follow each other closely through a pipeline."""
