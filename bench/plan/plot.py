@@ -34,8 +34,8 @@ def plot_search(plan: Json, path: Path) -> None:
 
 def _plot_frontier(axes: Axes, search: Json) -> None:
     for each in search["layouts"]:
-        style = {"color": "black", "linestyle": ":"} if each["kind"] == DEFAULT else {}
-        axes.plot(*np.transpose(each["frontier"]), linewidth=1.3, label=each["kind"], **style)
+        style = "k:" if each["kind"] == DEFAULT else "-"
+        axes.plot(*np.transpose(each["frontier"]), style, linewidth=1.3, label=each["kind"])
     # The layouts that are named are those that stand out most from their neighbours on the frontier.
     points, worth = search["frontier"], Counter[str]()
     names, places = list(map(describe_servers, points)), np.array([(each[SPEED], each[THROUGHPUT]) for each in points])

@@ -1,5 +1,6 @@
 """Estimates of what crosses NVLink and the network. Each GPU has a network card of its own."""
 
+import math
 from collections.abc import Iterable
 
 from ....sharding.mesh import Mesh
@@ -47,5 +48,5 @@ class Links:
     def _group(self, axes: tuple[str, ...]) -> tuple[int, int]:
         """How many devices take part, and how many of them share a host."""
         mesh = self._mesh
-        devices = {("dp",): mesh.dp, ("tp",): mesh.tp, ("cp",): mesh.cp}.get(axes, mesh.stage_devices)
+        devices = math.prod(getattr(mesh, axis) for axis in axes)
         return devices, min(devices, max(self._per_host // (mesh.tp if axes == ("dp",) else 1), 1))

@@ -68,9 +68,9 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def of(linear: Linear) -> "Matrix":
-        (layers, *shape), source = linear.shape, linear.source
+        source, layers = linear.source, linear.shape[0]
         size = size_of(linear.weights.get_value()) / layers
-        return Matrix(*shape, size, source.split.ranks, source.experts.size, source.experts.split.ways)
+        return Matrix(*linear.shape[1:], size, source.split.ranks, source.experts.size, source.experts.split.ways)
 
 
 class Step:
