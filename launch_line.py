@@ -97,9 +97,9 @@ class _Translation:
     def _add(self, given: Given, has_model: bool = False) -> None:
         name, values, is_exact = given
         if (takes := self._takes(name, has_model)) is None:
-            if name.startswith("--no-") and not is_exact and self._takes(on := name.replace("no-", "", 1)) == 0:
-                self._bare += values
-                return self._turn_off(on)
+            if name.startswith("--no-") and self._takes(on := name.replace("no-", "", 1)) == 0:
+                self._bare += [] if is_exact else values
+                return self._turn_off(on) if not is_exact or _is_on(name, values) else None
             names = [*self._own, *(each for each in self._rows if "*" not in each)]
             nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.75)
             advice = f"did you mean {nearest[0]}?" if nearest else "--help lists them"

@@ -159,6 +159,7 @@ enable-prefix-caching: false
 enable-expert-parallel: yes
 random-weights: false
 tokenizer: null
+no-async-scheduling: true
 allowed-origins:
   - https://a.example
   - https://b.example
