@@ -68,6 +68,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     serve.add_list("allowed_media_domains", "hosts from which an image's URL is fetched", nargs="+", metavar="HOST")
     add_engine_flags(serve, "prompts", "drafts", "tiers", "serving", "cluster", "role", "pools")
     add_placement_flags(serve)
+    serve.parser.usage = "%(prog)s [MODEL] [flags]"  # or sixty lines of them come before every error
 
     router = Command(commands, "router", "spread requests over replicas, keeping each session on one", _route)
     _add_listening_flags(router)

@@ -80,6 +80,14 @@ def test_kimi_on_two_hosts(start, tmp_path, line):
 
 
 @pytest.mark.exhaustive
+def test_kimi_in_a_pipeline(start, tmp_path):
+    releases.write_release(tmp_path / "moonshotai/Kimi-K2-Instruct", "kimi-k2")
+    smaller = "--tp 2 --cp 2 --max-step-tokens 4 --max-context 512"
+    with Client(start([*words_of("k2-vllm-pp"), *smaller.split()], 4).url()) as client:
+        answer(client)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("line", "devices"), [("air-sglang", 4), ("k2-sglang", 2)])
 def test_pools_and_their_router(start, tmp_path, line, devices):
     """Moonshot's are for 16 hosts, so later flags shrink them."""
