@@ -59,7 +59,7 @@ def read_load(sources: Sequence[str], key: str | None = None) -> np.ndarray:
                 raise ValueError(f"{name} has a load that is not of {len(total)} layers of {total.shape[1]} experts")
             total += counts
     if total is None or not total.any():
-        raise ValueError(f"{name}: no expert has had a row yet; send typical requests first")
+        raise ValueError("no expert has had a row yet; send typical requests first")
     return total
 
 
@@ -70,7 +70,7 @@ def place_layers(load: np.ndarray, devices: int, redundant: int = 0) -> dict[int
 
 def in_order(load: np.ndarray, devices: int) -> dict[int, list[list[int]]]:
     """As experts lie without a placement."""
-    return dict.fromkeys(range(len(load)), np.arange(load.shape[1]).reshape(devices, -1).tolist())
+    return {layer: np.arange(len(own)).reshape(devices, -1).tolist() for layer, own in enumerate(load)}
 
 
 def imbalance(load: np.ndarray, layers: Mapping[int, list[list[int]]]) -> float:

@@ -117,7 +117,7 @@ def router_of(routing: Routing) -> Router:
 
 def slots_of(chosen: jax.Array, held: np.ndarray, layer: jax.Array, turns: jax.Array) -> jax.Array:
     """The slots of the chosen experts. `held` is [layers, slots], and rows take `turns` among an expert's copies."""
-    copies = np.apply_along_axis(np.bincount, 1, held)
+    copies = np.array([np.bincount(own) for own in held])
     tables = np.argsort(held, axis=1), copies.cumsum(axis=1) - copies, copies
     by_expert, firsts, counts = (jnp.asarray(table, jnp.int32) for table in tables)
     slots = by_expert[layer, firsts[layer, chosen] + turns[:, None] % counts[layer, chosen]]

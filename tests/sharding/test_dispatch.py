@@ -55,9 +55,9 @@ def test_each_alone_on_every_kind_of_mesh(kimi, hosts):
 
 @pytest.mark.exhaustive
 def test_every_format_and_family_follows_its_experts(tmp_path, kimi):
-    """FP8, fused and four-bit floats as published, latent experts, INT4 as it loads, and Orbax."""
+    """FP8, NVFP4, and MXFP4 in latent experts, as published; Orbax; and conversion while loading."""
     convert(kimi, converted := tmp_path / "orbax", {"experts": "int4"}, lambda _: None)
-    names = "kimi-k2", "granite", "kimi-k3"
+    names = "kimi-k2", "glm-5", "kimi-k3"
     cases = [(releases.write_release(tmp_path / name, name), {}) for name in names]
     own = {"mesh": "dp=2,ep=2", "redundant_experts": 2} | ALL_TO_ALL
     check([(*case, own) for case in [*cases, (converted, {}), (kimi, {"weights": "fp8"})]], 2)
