@@ -12,6 +12,7 @@ MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 64
 MAX_DRAFTS = 31
 FALLBACKS = ("none_offered", "unreachable", "refused", "timeout", "damaged")  # why a decode pool prefilled by itself
+CANCELLED = "cancelled"  # a transfer whose request has ended
 NO_TOWER = "this model does not read images"
 TIER_FAULTS = ("damaged", "full", "failed", "timeout", "dropped")
 
@@ -183,7 +184,7 @@ class Prefilled(NamedTuple):
     cached_tokens: int
     queued_seconds: float
     seconds: float
-    failure: str  # "" if its pages have all gone over
+    failure: str  # "" if its pages have all gone over, or CANCELLED
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from ..engine.messages import Prefilled
+from ..engine.messages import CANCELLED, Prefilled
 from ..logs import request_id
 from .auth import Keys
-from .record import Record, Summary, current_record
+from .record import LEFT, Record, Summary, current_record
 from .request_metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,9 @@ class Observer:
         record.summary = Summary(done.tokens, done.cached_tokens, queue_seconds=done.queued_seconds)
         record.more["rank"] = str(done.rank)
         with self.watching(record, {"traceparent": done.origin.traceparent}):
-            if done.failure:
+            if done.failure == CANCELLED:
+                record.status, record.summary.ended = LEFT, "client_left"
+            elif done.failure:
                 record.note_error(503, done.failure)
 
     async def close(self) -> None:

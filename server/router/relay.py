@@ -174,8 +174,8 @@ class Relay:
             reason, refused = "two replicas failed while they held it, so it is not offered to a third", None
             headers = [(b"x-should-retry", b"false")]  # or OpenAI's and Anthropic's clients would do that
         error = ApiError(503, f"The request was cut short: {reason}.")
-        error.note()
         if client.has_begun:
+            error.note()
             await client.write((refused and refused.failure) or error.event(path))
         elif refused:
             self._logged.adopt(refused.summary)

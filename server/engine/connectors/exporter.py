@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..kv_cache.connector import KVConnector
-from ..messages import Origin, Prefilled, Request
+from ..messages import CANCELLED, Origin, Prefilled, Request
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .blocks import Holdings
@@ -49,7 +49,7 @@ class Exporter(KVConnector):
                 own.deadline = self._scheduler.clock() + self._seconds if own.unfetched else math.inf
                 self._drop(own, Drop(key, first, first + 1))
             case Failed(_, kind) if own:
-                self._close(own, f"the decode pool gave it up ({kind})")
+                self._close(own, kind if kind == CANCELLED else f"the decode pool gave it up ({kind})")
 
     def lose(self, peer: Peer, reason: str) -> None:
         for own in [own for own in self._exports.values() if own.peer == peer]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..kv_cache.connector import KVConnector
+from ..messages import CANCELLED
 from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, Transfer
 from .blocks import Holdings
@@ -112,7 +113,7 @@ class Importer(KVConnector):
     def poll(self) -> None:
         for key, own in list(self._imports.items()):
             if own.sequence.incoming is not own.transfer:
-                self._close(own, Failed(key, "cancelled", "its request has ended"))
+                self._close(own, Failed(key, CANCELLED, "its request has ended"))
             elif self._scheduler.clock() > own.deadline:
                 self._give_up(own, "timeout", f"it sent nothing for {self._seconds:g} seconds")
 
