@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import statistics
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,13 +24,15 @@ from .support.processes import Server, running, spread
 from .support.tables import print_table
 
 SCRAPE_SECONDS = 5.0
+ON = ["ASCUA_LOG_FORMAT=json", "OTEL_BSP_SCHEDULE_DELAY=500"]
+EXPORT_SECONDS = 1.0  # after a turn, so that sending its spans counts too
 
 
 def compare(model: str, earlier: str | None, clients: int, tokens: int, rounds: int, step_ms: float) -> None:
     stand_in = [*STAND_IN, "--model", model, "--step-ms", str(step_ms)]
     with collecting() as collector:
         commands = {
-            "Everything on": ["env", "ASCUA_LOG_FORMAT=json", *stand_in, "--observed-by", collector.url],
+            "Everything on": ["env", *ON, *stand_in, "--observed-by", collector.url],
             "Everything off": ["env", "ASCUA_LOG_LEVEL=error", *stand_in],
         } | ({"The earlier release": ["env", f"PYTHONPATH={earlier}", *stand_in]} if earlier else {})
         costs: list[list[float]] = [[] for _ in commands]
@@ -54,6 +57,7 @@ def _microseconds_per_token(server: Server, clients: int, tokens: int) -> float:
     before = cpu_seconds(server)
     level = measure(replace(target, server=replace(target.server, route=CHAT)), load, clients)
     assert not level.failures and not level.short_replies, level
+    time.sleep(EXPORT_SECONDS)
     return 1e6 * (cpu_seconds(server) - before).sum() / level.output_tokens
 
 

@@ -21,7 +21,7 @@ TOKENS = {
 class RequestMetrics:
     def __init__(self, by_account: bool) -> None:
         self._by_account, self._accounts = by_account, dict[str, Counter[str]]()
-        self._requests, self._errors = Counter[tuple[str, str, str]](), Counter(dict.fromkeys(ERRORS, 0))
+        self._requests, self._errors = Counter[tuple[str, str, str]](), Counter[int](dict.fromkeys(ERRORS, 0))
 
     def count(self, record: Record, account: str | None) -> None:
         own = record.summary
