@@ -42,17 +42,17 @@ class Division:
 
     def __init__(self, gpus: int, size: int, pools: list[PrefillPool], workload: Workload) -> None:
         self._fed: list[tuple[int, PrefillPool]] = []  # for 1, 2, ... decode pools
-        rates = []  # the tokens a second that each of them can then be kept busy with
         for count in range(1, (gpus - 1) // size + 1):
             counted = [((gpus - count * size) // each.replica.mesh.devices, each) for each in pools]
-            self._fed.append(best := max(counted, key=lambda pair: pair[0] * pair[1].speeds.requests_per_second))
-            rates.append(best[0] * best[1].speeds.requests_per_second * workload.output_tokens / count)
-        self._rates = np.array(rates)
+            self._fed.append(max(counted, key=lambda pair: pair[0] * pair[1].speeds.requests_per_second))
+        requests = [count * pool.speeds.requests_per_second for count, pool in self._fed]
+        self._most = workload.output_tokens * np.array(requests)  # tokens a second, of the replies to their prompts
         self.ttft_seconds = np.array([0, *(pool.speeds.ttft_seconds for _, pool in self._fed)])
 
-    def decode_pools(self, tokens_per_second: np.ndarray) -> np.ndarray:
-        """The most that can be fed, if each goes so fast."""
-        return np.searchsorted(-self._rates, -tokens_per_second, side="right")
+    def divide(self, tokens_per_second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """If a decode pool can go so fast: the best number of them, and their tokens a second."""
+        rates = np.minimum(tokens_per_second[:, None] * np.arange(1, 1 + len(self._most)), self._most)
+        return 1 + rates.argmax(axis=1), rates.max(axis=1)
 
     def prefill_pools(self, decode_pools: int) -> tuple[int, PrefillPool]:
         return self._fed[decode_pools - 1]
@@ -62,6 +62,7 @@ class Division:
 class Layout:
     curve: Curve
     counts: np.ndarray  # of its replicas, in each case
+    tokens_per_second: np.ndarray  # of them all
     gpus: int
     workload: Workload
     division: Division | None = None
@@ -69,7 +70,7 @@ class Layout:
     @property
     def throughput(self) -> np.ndarray:
         """The replies' tokens a second, for each GPU."""
-        return self.counts * self.curve.tokens_per_second / self.gpus
+        return self.tokens_per_second / self.gpus
 
     @property
     def ttft_seconds(self) -> np.ndarray:
@@ -107,13 +108,13 @@ class Layout:
 
     def why_no_more(self, case: int, misses: np.ndarray) -> str:
         """What keeps it from more streams. `misses` says which cases miss a target."""
+        if self.tokens_per_second[case] < self.counts[case] * self.curve.tokens_per_second[case]:
+            return "the prefill pools' speed"
         if case + 1 == len(self.counts):
             return self.curve.limit
         if not self.curve.tokens_per_second[case + 1]:
             return "the steps' room for prompts"
-        if self.counts[case + 1] < self.counts[case]:
-            return "the prefill pools' speed"
-        return "the latency target" if misses[case + 1] else "no gain from more"
+        return "the latency target" if misses[case + 1] else "little gain from more"
 
 
 def _servers(replica: Replica, setting: Setting, count: int) -> Json:

@@ -98,7 +98,8 @@ class Search:
         return layouts
 
     def _copies(self, curve: Curve, count: int) -> Layout:
-        return Layout(curve, np.full(len(curve.streams), count), self.gpus, self.workload)
+        counts = np.full(len(curve.streams), count)
+        return Layout(curve, counts, counts * curve.tokens_per_second, self.gpus, self.workload)
 
     def _pools(self, replicas: list[Replica]) -> list[Layout]:
         pools = [
@@ -114,8 +115,8 @@ class Search:
         for replica in replicas:
             division = divide(replica.mesh.devices)
             for curve in self.curves(replica, *self._settings("decode", replica)):
-                counts = division.decode_pools(curve.tokens_per_second)
-                layouts.append(Layout(curve, counts, self.gpus, self.workload, division))
+                counts, rates = division.divide(curve.tokens_per_second)
+                layouts.append(Layout(curve, counts, rates, self.gpus, self.workload, division))
         return layouts
 
     def _default(self, chosen: Candidate) -> list[Layout]:
