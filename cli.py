@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -270,6 +271,7 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a server may be using the GPUs
+    gc.set_threshold(100_000)  # a search keeps hundreds of decoders, and collecting took a sixth of its time
 
     from .bench.plan import plot, published, search_text, text
     from .bench.plan.run import Question, plan

@@ -1,6 +1,7 @@
 """Ways to use all the GPUs: replicas that are alike, with or without prefill pools, each at many numbers of streams."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,6 +91,9 @@ class Layout:
             share = pools * pool.replica.mesh.devices / self.gpus
             page = replica.decoder.cache.whole.shapes(1)
             requests = throughput * self.gpus / work.output_tokens
+            if not replica.options.max_running:  # a request has its slot while its prompt is being prefilled
+                waiting = requests / count * pool.speeds.ttft_seconds
+                servers[-1]["max_running"] += replica.mesh.dp * math.ceil(waiting / replica.mesh.dp)
             moved = requests * work.new_tokens * size_of(page) / PAGE_SIZE
         return {
             "servers": servers,

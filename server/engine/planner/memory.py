@@ -16,9 +16,9 @@ from ....model.cache import CacheSpec
 from ....model.config import Blocks, GroupedQuery, Streams
 from ....model.decoder import Decoder
 from ....model.drafts import ngram
-from ....model.layers.experts import MLP
+from ....model.drafts.mtp import Mtp
+from ....model.layers.experts import MLP, Experts
 from ....model.layers.parameters import Linear, Source, Table
-from ....model.module import modules_of
 from ....model.step import attention_heads, expanded_heads
 from ....model.vision.config import Matrix
 from ....model.vision.tower import Tower, key_tile
@@ -63,7 +63,7 @@ class Memory:
 
     def __init__(self, decoder: Decoder) -> None:
         self._moved = decoder.cache
-        self._stages = [(stage, sum(map(own_size, holders(stage)))) for stage in stages_of(decoder)]
+        self._stages = [(stage, stage.cache, sum(map(own_size, holders(stage)))) for stage in stages_of(decoder)]
 
     def measure(self, options: Options, machine: Machine, images: ImageLimits | None = None) -> Footprint:
         """The options count the whole replica, and each dp rank gets an equal part. All stages have the same limits."""
@@ -74,7 +74,13 @@ class Memory:
 
 
 def _measure_stage(
-    decoder: Decoder, weights: int, moved: CacheSpec, options: Options, machine: Machine, images: ImageLimits | None
+    decoder: Decoder,
+    cache: CacheSpec,
+    weights: int,
+    moved: CacheSpec,
+    options: Options,
+    machine: Machine,
+    images: ImageLimits | None,
 ) -> Footprint:
     """What is `moved` to other pools and tiers has the layers of every stage."""
     config, ranks, cp, on_cpu = decoder.config, decoder.layout.mesh.dp, decoder.layout.mesh.cp, machine.on_cpu
@@ -101,7 +107,7 @@ def _measure_stage(
         lookahead=int(bool(config.head) and not block),
         images=images,
     )
-    page, whole_page = size_of(decoder.cache.share(cp)) // cp, size_of(moved.shapes(1))
+    page, whole_page = size_of(cache.share(cp)) // cp, size_of(moved.shapes(1))
     tier_page = size_of(moved.whole.shapes(1)) if limits.has_tiers else 0  # with every device's heads
     if options.role != "both" or limits.has_tiers:
         most = limits.pages_for(min(limits.step_tokens, limits.max_context))
@@ -114,7 +120,7 @@ def _measure_stage(
     if moved.state and moved.whole.state:
         working += 4 * size_of(moved.state.block()) * (options.role != "both")
         working += (1 + 3 * TIER_SNAPSHOTS) * size_of(moved.whole.state.block()) * limits.has_tiers
-    limits, states = _with_states(decoder, limits, options, machine, machine.budget - weights - working)
+    limits, states = _with_states(cache, limits, options, machine, machine.budget - weights - working)
     pages = room = (machine.budget - weights - working - states) // page // cp * cp
     if options.kv_tokens:
         pages = limits.pages_for(math.ceil(options.kv_tokens / ranks))
@@ -141,9 +147,8 @@ def _measure_stage(
     return Footprint(limits, weights, working, page, fault, states)
 
 
-def _with_states(decoder: Decoder, limits: Limits, options: Options, machine: Machine, room: int) -> tuple[Limits, int]:
+def _with_states(cache: CacheSpec, limits: Limits, options: Options, machine: Machine, room: int) -> tuple[Limits, int]:
     """Also gives the bytes that they take. Each slot needs two snapshots."""
-    cache = decoder.cache
     scratch = size_of(cache.share(0, slots=1, tentative=1 + limits.drafts))
     if not cache.state:
         return limits, limits.slots * scratch
@@ -170,8 +175,10 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
         chosen = copies * (2 * mlp.down.outputs + 4 * mlp.down.shape[3]) * size
         return mlp.split.ranks * (chosen + config.hidden * (4 + size))
 
-    owners = [*(layers.mlp for layers in decoder.stacks), *filter(None, [decoder.drafter])]
-    mlp = max(mlp_row(module) for owner in owners for module in modules_of(owner) if isinstance(module, MLP))
+    drafter = decoder.drafter.layer if isinstance(decoder.drafter, Mtp) else decoder.drafter
+    halves = [layers.mlp for layers in (*decoder.stacks, drafter) if layers]
+    mlps = [own for each in halves for own in ((each.routed, each.shared) if isinstance(each, Experts) else (each,))]
+    mlp = max(mlp_row(each) for each in mlps if each)
     shape, heads = config.attention, attention_heads(config, decoder.layout).queries
     attention = 4 * heads * (shape.dim if isinstance(shape, GroupedQuery) else shape.rank + shape.rotary_dim) * size
     window = 0  # of expanded keys and values
@@ -183,7 +190,9 @@ def working_bytes(decoder: Decoder, limits: Limits, on_cpu: bool) -> int:
             carried += count * config.hidden * (8 + size)
         case Blocks(layers):
             carried += (2 + len(config.layers) // layers) * config.hidden * size
-    if state := decoder.cache.state:  # its inputs apart and joined, convolved, decays, chunks and the result
+    if (
+        state := config.delta and decoder.cache.state
+    ):  # its inputs apart and joined, convolved, decays, chunks and the result
         replayed = 1 + (limits.slots + limits.replayed_drafts) / limits.step_tokens
         attention = max(attention, int(replayed * state.heads.share * state.shape.dim * (16 * size + 24)))
     if config.head:  # its taps, apart and joined; its two inputs, likewise; and the states that wait for sampling
