@@ -2,6 +2,7 @@
 
 import pytest
 
+from ascua.bench.layer import on_eight_h200s
 from ascua.bench.plan.run import Question, plan
 from ascua.kernels import offline
 from ascua.server.engine.options import Options
@@ -21,6 +22,13 @@ def planned(mesh):
 def bytes_of(answer, kind):
     own = (each for each in answer["collectives"] if (each["step"], each["kind"]) == ("prefill", kind))
     return sum(each["bytes"] * each["count"] for each in own)
+
+
+@pytest.mark.slow
+def test_stages_compile_and_each_value_of_the_stream_crosses_once():
+    step = on_eight_h200s("Kimi-K2.6", "pp=2,tp=4,ep=1", layers=2)[1].decode(64, only=["forward"])
+    sent = sum(each["bytes"] * each["count"] for each in step["collectives"] if each["kind"] == "collective-permute")
+    assert 1 <= 4 * sent / (64 * HIDDEN * 4) < 1.01 and step["submissions"]["forward"] == 2
 
 
 @pytest.mark.exhaustive

@@ -80,17 +80,20 @@ def test_streams_go_in_one_group_for_each_stage():
     assert counts == [0, 0, 1] + [2] * 31
 
 
-def check(folder, names_and_meshes, devices, hosts):
-    folders = [releases.write_release(folder / name, name) for name in names_and_meshes]
-    meshed = [(folder, {"mesh": mesh}) for folder, mesh in zip(folders, names_and_meshes.values(), strict=True)]
-    alone = logprobs_of([(folder, {}) for folder in folders])
-    for got, want in zip(logprobs_of(meshed, devices, hosts), alone, strict=True):
-        assert_same(got, want)
+def check(folder, name, devices, hosts, **options):
+    releases.write_release(folder, name)
+    (got,), (want,) = logprobs_of([(folder, options)], devices, hosts), logprobs_of([(folder, {})])
+    assert_same(got, want)
 
 
 @pytest.mark.slow
 def test_a_stage_on_each_of_two_hosts(tmp_path):
-    check(tmp_path, {"kimi-k2.5": "pp=2,tp=2,ep=2"}, devices=4, hosts=2)
+    check(tmp_path, "kimi-k2.5", devices=4, hosts=2, mesh="pp=2,tp=2,ep=2")
+
+
+@pytest.mark.exhaustive
+def test_hosts_try_their_graphs_together_though_only_one_has_results(tmp_path):
+    check(tmp_path, "kimi-k2.5", devices=2, hosts=2, mesh="pp=2", graphs=True)
 
 
 @pytest.mark.exhaustive
@@ -105,7 +108,7 @@ def test_a_stage_on_each_of_two_hosts(tmp_path):
     ],
 )
 def test_every_kind_of_model(tmp_path, name, mesh, hosts):
-    check(tmp_path, {name: mesh}, Mesh(**parse_axes(mesh)).devices, hosts)
+    check(tmp_path, name, Mesh(**parse_axes(mesh)).devices, hosts, mesh=mesh)
 
 
 @pytest.mark.exhaustive

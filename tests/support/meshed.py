@@ -6,13 +6,15 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from ascua.bench.sweep.trials import MeshRun
+from ascua.bench.sweep import trials
 from ascua.checkpoints.folder import read_config
 from ascua.server.engine.hosts import Hosts
 from ascua.server.engine.options import Options
+from ascua.server.engine.process import graphs
 from ascua.server.engine.process.startup import start_machine
 from ascua.sharding.mesh import parse_axes
 from ascua.tests.support.live import with_support
@@ -32,7 +34,7 @@ def assert_same(got, want):
 
 
 def logprobs_of(cases, devices=1, hosts=1):
-    """Each case is a folder, and its options."""
+    """Each case is a folder, and its options. With `graphs` among them, warm-up must find those right."""
     cases, env = [(str(folder), options) for folder, options in cases], with_support() | SECRET
     with contextlib.ExitStack() as stack:
         processes = []
@@ -54,8 +56,10 @@ def _main(common, cases):
     for folder, changes in cases:
         # Steps of one row and of four: a rank's tp devices share out its rows only when they divide evenly.
         ranks = parse_axes(changes.get("mesh", "dp=1")).get("dp", 1)
+        trials.wants_graphs = mock.Mock(return_value=changes.pop("graphs", False))
+        graphs.log.warning = mock.Mock(side_effect=AssertionError("the graphs were turned off"))
         options = dataclasses.replace(base, max_running=ranks, max_step_tokens=4 * ranks, **changes)
-        trial = MeshRun(Path(folder), read_config(Path(folder), options.layers), options, machine, hosts)
+        trial = trials.MeshRun(Path(folder), read_config(Path(folder), options.layers), options, machine, hosts)
         trial.step_seconds = np.ones(5) if "mesh" in changes else None  # a mesh drafts, and one device does not
         results.append(trial.logprobs(PROMPTS, GENERATED, **SAMPLED))
     hosts.disband()
