@@ -73,7 +73,7 @@ class CaseFinder:
             {name: variants[name] for name in PRECISIONS} | {"skew": configs} | variants
         )  # strategies change fastest
         for names in itertools.product(*lists.values()):
-            asked = dict(zip(lists, names, strict=True))
+            asked: Json = dict(zip(lists, names, strict=True))
             try:
                 options = dataclasses.replace(self._options, **{name: variants[name][asked[name]] for name in variants})
                 yield asked, options, allowed_meshes(configs[asked["skew"]], options, self._machine)

@@ -24,7 +24,7 @@ LEGEND = (
 def write_report(record: Record, folder: Path) -> None:
     rows, strategies = record.rows, _strategies(record)
     cells = [{"Row": at} | _names(row, strategies) | _figures(row, rows) for at, row in enumerate(rows)]
-    print_table("Measured on these devices", list(cells[0]), (each.values() for each in cells))
+    print_table("Measured on these devices", list(cells[0]), ([*each.values()] for each in cells))
     repeats = record.study.grid.repeats
     print(
         LEGEND.format(repeats=repeats)
@@ -113,7 +113,7 @@ def _plot(rows: list[Json], strategies: list[str]) -> Figure:
     for axes, phase in zip(timed, RATES, strict=True):
         axes.set(xlabel="batch", ylabel=f"{phase} tokens/s", ylim=(0, None))
     load.set(xlabel="device", ylabel="expert rows, at the largest batch", ylim=(0, None))
-    for axes in figure.axes:
+    for axes in (*timed, load):
         axes.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(loc="outside right upper", fontsize="small")
     return figure

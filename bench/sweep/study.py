@@ -16,7 +16,8 @@ from ..accuracy.data import read_examples
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-Count, NotEmpty = Annotated[int, msgspec.Meta(ge=1)], msgspec.Meta(min_length=1)
+Count = Annotated[int, msgspec.Meta(ge=1)]
+NotEmpty = msgspec.Meta(min_length=1)
 
 NONE = "none"  # in a list of files, the case without one
 MOST_TOKENS = 2**18  # of a text

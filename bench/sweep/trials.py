@@ -29,7 +29,7 @@ from ...server.engine.scheduler.drafts import DraftPolicy
 from ...server.engine.scheduler.scheduler import Scheduler
 from ...server.engine.sequence import Sequence
 
-FORCED: dict[str, object] = {"logit_bias": {1: 1000.0}}
+FORCED: dict[str, Any] = {"logit_bias": {1: 1000.0}}
 SPARE_STEPS = 4  # that a request has room for, beyond those that are timed
 STEPS_BEFORE_DRAFTS = 2  # the host learns of a request's first drafts once its next step has been sent
 
@@ -90,7 +90,7 @@ class MeshRun:
     def logprobs(self, lengths: tuple[int, ...], generated: int, **settings: Any) -> list[float]:
         return [item.logprob if item else math.nan for item in self.score(lengths, generated, **settings)]
 
-    def score(self, lengths: tuple[int, ...], generated: int, top: int = 0, **settings: object) -> list[Logprob | None]:
+    def score(self, lengths: tuple[int, ...], generated: int, top: int = 0, **settings: Any) -> list[Logprob | None]:
         """Fixed prompts from their second token on, by prefill, each with a continuation, by cached decode.
 
         That is fixed too, unless `settings` say how to sample it.
