@@ -34,7 +34,7 @@ class Handed(NamedTuple):
     """From one stage of a pipeline to the next."""
 
     stream: Stream
-    taps: dict[int, jax.Array]  # by layer: the inputs [T, hidden] that a draft head will read
+    taps: dict[int, Any]  # by layer: the inputs [T, hidden] that a draft head will read
 
 
 class Passed(NamedTuple):
