@@ -27,7 +27,7 @@ def test_sixteen_h200s_hold_sixteen_requests_of_128k_with_their_snapshots(model)
     [
         pytest.param("kimi-k3", "h200", 16, K3_MESH, marks=pytest.mark.slow),
         pytest.param("glm-5.3-flash", "h100", 8, "tp=8,ep=2,cp=8", marks=pytest.mark.exhaustive),
-        pytest.param("glm-5.3-flash", "h200", 4, "tp=4,ep=1,cp=4", marks=pytest.mark.exhaustive),
+        pytest.param("glm-5.3-flash", "h200", 4, "tp=4,ep=1", marks=pytest.mark.exhaustive),
         pytest.param("kimi-k3.1-pro", "h200", 16, K3_MESH, marks=pytest.mark.exhaustive),
         pytest.param("kimi-linear-48b-a3b-instruct", "h200", 1, "tp=1", marks=pytest.mark.exhaustive),
     ],

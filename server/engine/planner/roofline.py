@@ -146,6 +146,8 @@ class Step:
         xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES * self._stages
         xla += RECURRENT_LAUNCHES * (layers - paged)
         pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel
+        if isinstance(config.residual, Streams):  # which it projects first, and writes apart from the next norm
+            pallas, xla = pallas + 2 * layers, xla + 2 * layers
         collectives = sum(len(gathering(split, 1) + reducing(split, 1)) for split in self._sums.elements())
         if self._routed:
             traffic = self._routed[0].traffic(1, ACTIVATION_BYTES)
