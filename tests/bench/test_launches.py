@@ -65,8 +65,8 @@ condition:
 
 def test_launches_are_named_and_counted_through_loops():
     assert launches_of(PROGRAM) == [
-        Launch("pallas", "mm", "bf16[8]", 60, "model/experts.py:27", starts_early=False),
-        Launch("collective", "psum", "bf16[8]", 60, ""),
+        Launch("pallas", "mm", "bf16[8]", 60, "model/experts.py:27", starts_early=False, scope="f"),
+        Launch("collective", "psum", "bf16[8]", 60, "", scope="f"),
         Launch("xla", "moved", "bf16[8]", 20, ""),
         Launch("collective", "all-gather", "bf16[64]", 1, ""),
     ]

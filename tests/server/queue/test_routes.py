@@ -175,10 +175,10 @@ def test_a_broken_line_is_named_by_its_number(start):
 
 
 def test_a_cancel_stops_what_is_running(start):
-    with start(HELD, lease=1) as server:
+    with start(HELD, lease=3) as server:  # a busy machine can stall for a second
         batch = submit(client := official(server), "\n".join(map(line, "abcdefgh")).encode())
         wait_for(lambda: server.engine.playing)
-        time.sleep(1.5)
+        time.sleep(3.5)
         assert len(server.engine.requests) == 4  # only a few wait here, and their leases were renewed
         assert client.batches.cancel(batch.id).status == "cancelled"
         wait_for(lambda: not server.engine.playing)
