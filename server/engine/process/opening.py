@@ -39,7 +39,7 @@ def with_head(config: Config, options: Options) -> Config:
 def open_model(folder: Path, config: Config, options: Options) -> tuple[Checkpoint, Decoder]:
     """With the config's head. The decoder is for one device, and holds only shapes."""
     checkpoint = open_tensors(folder, config, options)
-    if config.head and config.head.taps:
+    if config.head and options.speculate not in DRAFTERS:  # any other is in the model's checkpoint
         own = _head_folder(options)
         if not options.random_weights:
             fetch_weights(options.speculate, own)
