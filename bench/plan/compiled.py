@@ -28,7 +28,7 @@ Json = dict[str, Any]
 Collect = Callable[[Compiler, int], dict[str, Program]]
 
 OF_HEAD = ("extend_head", "draft")
-EVERY_STEP = ("relay", "forward", "logits", "draw", *OF_HEAD)  # the other programs run only if a request asks for them
+EVERY_STEP = ("forward", "logits", "draw", *OF_HEAD)  # the other programs run only if a request asks for them
 
 
 class AbsentReplica:
@@ -87,7 +87,9 @@ class _Stage:
         reports = {name: report for name, (report, _) in compiled.items()}
         texts = {name: report.program.as_text() or "" for name, report in reports.items()}
         launches = {name: launches_of(text) for name, text in texts.items()}
-        counts = {name: sum(each.count for each in own) for name, own in launches.items() if name in EVERY_STEP}
+        counts = {
+            name: sum(each.count for each in own) for name, own in launches.items() if name in ("relay", *EVERY_STEP)
+        }
         of_model = [report for name, report in reports.items() if name in ("forward", *OF_HEAD)]
         memory, temporary = _memory(reports["forward"]), max(report.temporary_bytes for report in of_model)
         made = sum(each.output_size_in_bytes - each.alias_size_in_bytes for each in map(_memory, of_model))

@@ -117,4 +117,4 @@ def run_all(folder, checks=True, **options):
 
 
 if __name__ == "__main__":
-    print(json.dumps(run_all(sys.argv[1], **json.loads(sys.argv[2]))))
+    print(json.dumps(run_all(sys.argv[1], **json.loads(sys.argv[2])), default=vars))
