@@ -75,7 +75,7 @@ def test_pallas_kernels_verify_drafts_as_the_reference_decodes(tiny_model):
 @pytest.mark.parametrize(
     ("name", "options", "allowed"),
     [
-        pytest.param("granite", {"weights": "int4", "kv_dtype": "fp8"}, 1.16, marks=pytest.mark.slow),
+        pytest.param("granite", {"weights": "int4", "kv_dtype": "fp8"}, 1.16, marks=pytest.mark.exhaustive),
         ("smollm", {"weights": "fp8", "dense_weights": "fp8"}, 1.05),
     ],
 )
