@@ -41,6 +41,8 @@ class Devices:
         self._mesh = jax.sharding.Mesh(np.array(self.all).reshape(dp, -1), EVERY_AXIS)
         self.each = NamedSharding(self._mesh, PartitionSpec(EVERY_AXIS))
         self.same = NamedSharding(self._mesh, PartitionSpec())  # of what the host uploads
+        # For an argument that a device must be given, but does not read. They are shared, so never donate them.
+        self.zeros = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
 
     @functools.cached_property
     def local(self) -> dict[int, Any]:

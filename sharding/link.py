@@ -1,12 +1,10 @@
 """How arrays go from one stage of a pipeline to another: each device sends to its peer, and to no other."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .devices import Devices
@@ -19,7 +17,6 @@ class Link:
         self._source, self._target = source, target
         self._ends = Devices([*source.all, *target.all], dp=2)
         self.send = self._ends.jit(_send)
-        self._blank = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
 
     def carry(self, tree: Any, shapes: Any) -> Any:
         """`shapes` are one device's. The arrays are None on a host that has none of that end's devices."""
@@ -28,7 +25,7 @@ class Link:
 
         def at_both_ends(like: Any, array: jax.Array | None = None) -> jax.Array:
             sent = [] if array is None else [shard.data for shard in array.addressable_shards]
-            blanks = [self._blank(device, like.shape, like.dtype) for device in self._target.local.values()]
+            blanks = [self._target.zeros(device, like.shape, like.dtype) for device in self._target.local.values()]
             return self._ends.join(sent + blanks)
 
         arrived = self.send(jax.tree.map(at_both_ends, shapes, *[tree] * bool(self._source.local)))

@@ -46,6 +46,7 @@ class Pipeline:
         self._onward = [Link(one.devices, other.devices) for one, other in itertools.pairwise(stages)]
         self._back = [Link(last.devices, stage.devices) for stage in earlier]
         self._join, self._splitters = last.devices.jit(_join), {}
+        self._relay_shapes = [functools.cache(stage.programs.relay_shapes) for stage in stages]  # as that traces
 
         self._incoming = [deque[Any]() for _ in stages]  # for each stage, what it will ask for
         self._outgoing = deque[list[Any]]()  # for each block that is to leave, the parts that have been made
@@ -62,11 +63,11 @@ class Pipeline:
         self._deal(plan)
         leaving, relay, waits = (*plan.saves, *plan.exports), None, []
         self._outgoing = deque([] for _ in leaving)
-        for number, (programs, _, runner) in enumerate(self._stages):
+        for number, (_, _, runner) in enumerate(self._stages):
             if number:
                 link = self._onward[number - 1]
                 if plan.bucket or plan.encodes:
-                    relay = link.carry(relay, programs.relay_shapes(plan.bucket) if plan.bucket else ENCODED)
+                    relay = link.carry(relay, self._relay_shapes[number](plan.bucket) if plan.bucket else ENCODED)
                 for move, parts in zip(leaving, self._outgoing, strict=True):
                     parts[:] = link.carry(parts, [self._part_shapes(move, each) for each in range(number)]) or ()
             if runner:
@@ -98,10 +99,9 @@ class Pipeline:
             shapes = [shapes_of(move, stage.programs.cache, self.limits) for stage in self._stages]
             parts = [None] * len(shapes)
             if is_here:
-                split = self._splitters.setdefault(
-                    (move.cargo, move.is_tiered), self.devices.jit(functools.partial(_split, shapes))
-                )
-                parts = split((self.blocks.load if move.is_tiered else self.blocks.take)(move))
+                if (kind := (move.cargo, move.is_tiered)) not in self._splitters:
+                    self._splitters[kind] = self.devices.jit(functools.partial(_split, shapes))
+                parts = self._splitters[kind]((self.blocks.load if move.is_tiered else self.blocks.take)(move))
             for number, link in enumerate(self._back):
                 self._receive(number, link.carry(parts[number], shapes[number]))
             self._receive(-1, parts[-1])

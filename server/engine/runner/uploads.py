@@ -1,6 +1,5 @@
 """Arrays that only the leader has, or that no host has yet, as every device must be given them."""
 
-import functools
 from typing import Any
 
 import jax
@@ -16,7 +15,6 @@ class Uploads:
     def __init__(self, devices: Devices, cache: CacheSpec, limits: Limits) -> None:
         self._devices, self._cache, self._limits = devices, cache, limits
         self._no_blocks: dict[str, Any] = {}
-        self._zeros = functools.cache(lambda device, shape, dtype: jax.device_put(np.zeros(shape, dtype), device))
 
     def on_first_device(self, tree: Any) -> Any:
         """The other devices get zeros. So does that one, if the leaves are only shapes."""
@@ -24,7 +22,7 @@ class Uploads:
         def upload(leaf: Any) -> jax.Array:
             is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
             return self._devices.upload(
-                self._zeros(device, leaf.shape, leaf.dtype) if number or is_shape else leaf
+                self._devices.zeros(device, leaf.shape, leaf.dtype) if number or is_shape else leaf
                 for number, device in self._devices.local.items()
             )
 
