@@ -23,8 +23,9 @@ PAIRS += [(feature, "stages") for feature in (*FEATURES, "images")]
 PAIRS += [("hosts", "images", "stages"), ("hosts", "pools", "state", "stages"), ("hosts", "state", "tiers", "stages")]
 OF_EXPERTS = "all-to-all", "placement"
 PAIRS += [(feature, own) for own in OF_EXPERTS for feature in (*FEATURES, "images", "stages")] + [OF_EXPERTS]
-IN_CI += [("pools", "tiers", "drafts", "grammars", "stages")]  # much at once, as each start takes long
-PAIRS += IN_CI[-1:]
+# Much at once, as each start takes long. But not drafts: on a busy machine, warm-up may find that they do not pay.
+IN_CI += [("pools", "tiers", "grammars", "stages")]
+PAIRS += [IN_CI[-1], ("pools", "tiers", "drafts", "grammars", "stages")]
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
 FORMAT = {"type": "json_schema", "json_schema": {"type": "string", "pattern": "^(a{18}[bc]){3}$"}}
 
