@@ -10,28 +10,19 @@ import shlex
 import sys
 from pathlib import Path
 
-from . import __version__, foreign_flags
-from .flags import (
-    Command,
-    add_engine_flags,
-    add_options,
-    add_placement_flags,
-    fields_of,
-    number,
-    numbers,
-    options_of,
-    texts,
-    warn_of_ignored_variables,
-    whole_number,
-)
-from .launch_line import own_words
-from .parallel_flags import AXES, SWITCHES, choose_gpus
+from . import __version__
 from .server.engine.messages import EngineDied
 from .server.engine.options import MOST_HEAD_DRAFTS, MOST_REDUNDANT, MOST_SECONDS, PRECISIONS, Options
+from .server.flags import foreign
+from .server.flags.command import Command, fields_of, warn_of_ignored_variables
+from .server.flags.engine import add_engine_flags, add_options, add_placement_flags, options_of
+from .server.flags.launch_line import own_words
+from .server.flags.parallel import AXES, SWITCHES, choose_gpus
+from .server.flags.speculative import add_speculative_flags
+from .server.flags.values import number, numbers, texts, whole_number
 from .server.http.options import DRAIN_SECONDS
 from .server.logs import FORMATS, LEVELS, holding_logs, logs_json, progress_bar, set_logs
 from .sharding.mesh import MOST_DEVICES
-from .speculative_flags import add_speculative_flags
 
 SWEPT = (*PRECISIONS, "mesh", "sharding", "dispatch", "expert_placement", "redundant_experts")
 TEMPERATURE = 0.7  # of a chat in the terminal
@@ -106,7 +97,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         "draft_tokens", whole_number(1, MOST_HEAD_DRAFTS), None, "that a request verifies in cases with a head (3)"
     )
     filed: list[str] = []
-    if words and (table := foreign_flags.TABLES.get(words[0])):
+    if words and (table := foreign.TABLES.get(words[0])):
         try:
             filed, own = own_words(commands.choices[words[0]], table, words[1:])
         except ValueError as error:

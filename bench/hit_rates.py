@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ..flags import whole_number
 from ..kernels import hopper
 from ..kernels.pages import PAGE_SIZE
 from ..server.engine.options import Options
@@ -24,6 +23,7 @@ from ..server.engine.planner.memory import size_of
 from ..server.engine.planner.meshes import Planner
 from ..server.engine.planner.roofline import Step
 from ..server.engine.tiers.opening import GB
+from ..server.flags.values import whole_number
 from .load.trace import TraceRequest, count_reusable, read_trace, scale_trace
 from .plan.opening import describe
 from .support.tables import print_table

@@ -18,9 +18,9 @@ import numpy as np
 
 from ..checkpoints.folder import find_model
 from ..cli import parse_arguments
-from ..flags import options_of
 from ..server.chat.prompts import Prompter
 from ..server.engine.options import DEFAULT_MODEL
+from ..server.flags.engine import options_of
 from .accuracy.data import Example, Passage
 from .accuracy.run import Comparison
 from .support.processes import ASCUA, INT4, Server, complete, cores, decode_rate, running, spread

@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from ascua.cli import parse_arguments
-from ascua.flags import options_of
 from ascua.server.engine.options import Options
+from ascua.server.flags.engine import options_of
 from support.live import COMMAND, SMALL
 
 

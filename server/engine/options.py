@@ -27,7 +27,7 @@ ALIASES = {"bfloat16": "bf16", "fp8_e4m3": "fp8", "fp32": "float32"}  # as other
 
 @dataclass(frozen=True)
 class Flag:
-    """All that is said of an option. `flags.py` makes the command line from these."""
+    """All that is said of an option. `flags/engine.py` makes the command line from these."""
 
     kind: type
     meaning: str
@@ -72,7 +72,7 @@ class Options:
         "--gpu-memory-utilization",
         "--mem-fraction-static",
     )
-    kv_tokens: int | None = _option(int, None, "the size of the KV pool (what memory allows)", "--max-total-tokens")
+    kv_tokens: int | None = _option(int, None, "the size of the KV cache (what memory allows)", "--max-total-tokens")
     max_context: int | None = _option(
         int,
         None,
@@ -147,7 +147,7 @@ class Options:
     )
 
     host_cache_gb: float | None = _option(
-        float, None, "host memory that keeps prefixes which the KV pool evicts (none)", group="tiers"
+        float, None, "host memory that keeps prefixes which the KV cache evicts (none)", group="tiers"
     )
     # It may be given as a path, and is kept as text.
     disk_cache: Any = _option(str, None, "a folder that keeps prefixes, across restarts too", group="tiers")

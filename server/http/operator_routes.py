@@ -11,12 +11,12 @@ from starlette.routing import Route
 
 from ..chat.errors import InvalidRequest
 from ..engine.messages import EngineDied
+from ..flags.values import FALSE, TRUE
 from ..heat_map import heat_map
 from .errors import ApiError, json_response
 from .service import Service
 
 ANSWER_SECONDS = 300.0  # a large profile takes minutes to write
-TRUTHS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 def routes(service: Service, profile_dir: Path) -> list[Route]:
@@ -59,6 +59,6 @@ async def _ask(service: Service, name: str, *arguments: Any) -> Any:
 
 
 def _switch(request: Request, name: str) -> bool:
-    if (truth := TRUTHS.get(request.query_params.get(name, "false").lower())) is None:
+    if (given := request.query_params.get(name, "false").lower()) not in TRUE + FALSE:
         raise InvalidRequest(f"{name} must be true or false.", name)
-    return truth
+    return given in TRUE

@@ -9,8 +9,8 @@ import pytest
 from ascua.bench.plan.known import KNOWN, known_config
 from ascua.bench.plan.run import Question, plan
 from ascua.cli import parse_arguments
-from ascua.flags import options_of
 from ascua.model.families import parse_config
+from ascua.server.flags.engine import options_of
 from support.launch_lines import LINES, words_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "moving.md").read_text()

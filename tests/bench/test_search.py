@@ -17,8 +17,8 @@ from ascua.bench.plan.search_text import SPEED, THROUGHPUT, print_published
 from ascua.bench.plan.text import print_plan
 from ascua.bench.plan.workload import Workload
 from ascua.cli import parse_arguments
-from ascua.flags import options_of
 from ascua.server.engine.options import Options
+from ascua.server.flags.engine import options_of
 
 STUDY = Question(gpus=16, input_tokens=32768, output_tokens=1024)
 FEW = {"kv_dtype": "fp8", "mesh": "ep=8,cp=1", "language_model_only": True, "dispatch": "all-gather"}  # so it is quick

@@ -1,8 +1,8 @@
 import pytest
 
 from ascua.cli import parse_arguments
-from ascua.flags import options_of
 from ascua.server.engine.options import Options
+from ascua.server.flags.engine import options_of
 from ascua.sharding.cluster import Cluster, find_cluster
 from ascua.sharding.rules import RULES
 

@@ -139,7 +139,7 @@ def _measure_stage(
         )
     elif (options.max_context or 0) > pages * PAGE_SIZE:
         fault = (
-            f"--max-context is {options.max_context}, but the KV pool holds {pages * PAGE_SIZE} tokens"
+            f"--max-context is {options.max_context}, but the KV cache holds {pages * PAGE_SIZE} tokens"
             f"{' on each dp rank' * (ranks > 1)}; see --kv-tokens, --kv-dtype and --memory-fraction"
         )
     pages = max(min(pages, room), 0)

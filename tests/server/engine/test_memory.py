@@ -38,7 +38,7 @@ def test_the_context_shrinks_to_the_pool(granite):
     ("options", "message"),
     [
         ({"kv_tokens": 10**6}, "1000000 KV tokens need 45.78, but 4.00 GiB is allowed"),
-        ({"kv_tokens": 64, "max_context": 65}, "the KV pool holds 64 tokens"),
+        ({"kv_tokens": 64, "max_context": 65}, "the KV cache holds 64 tokens"),
         ({"max_context": 200_000}, "the model was made for 131072"),
     ],
 )

@@ -5,9 +5,9 @@ import logging
 from collections.abc import MutableMapping
 from typing import Any
 
-from .server.engine.options import Options
-from .sharding.cluster import DEFAULT_PORT
-from .sharding.mesh import fewest_devices, fixes_devices, format_axes, parse_axes
+from ...sharding.cluster import DEFAULT_PORT
+from ...sharding.mesh import fewest_devices, fixes_devices, format_axes, parse_axes
+from ..engine.options import Options
 
 log = logging.getLogger(__name__)
 

@@ -5,19 +5,15 @@ from pathlib import Path
 
 import yaml
 
+from ...sharding.files import read_bytes
+
 MOST_BYTES = 2**20
 
 
 def read_config_file(path: Path) -> list[tuple[str, list[str]]]:
     """Each key, with its values as they were typed: to YAML, `off` is false and `4.10` is 4.1."""
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-        if len(data) > MOST_BYTES:
-            raise ValueError(f"it is over the limit of {MOST_BYTES // 2**20} MiB")
-        return _items(yaml.SafeLoader(data))
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from error
+        return _items(yaml.SafeLoader(read_bytes(path, MOST_BYTES)))
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line} is not valid YAML: {error.problem}") from error

@@ -6,7 +6,8 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from .server.engine.options import MOST_HEAD_DRAFTS, flag
+from ..engine.options import MOST_HEAD_DRAFTS, flag
+from .command import Command
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,7 @@ class Asked(NamedTuple):
     draft_tokens: int | None
 
 
-def add_speculative_flags(command: Any) -> None:
-    """To a `flags.Command`."""
+def add_speculative_flags(command: Command) -> None:
     command.add(VLLM, str, None, "vLLM's: a JSON object of method, model and num_speculative_tokens", "-sc")
     for key in [*VLLM_KEYS, *VLLM_TUNING, *VLLM_FIXED]:
         names = {f"{flag(VLLM)}.{key}", f"{flag(VLLM)}.{key.replace('_', '-')}", f"-sc.{key}", *VLLM_KEYS.get(key, ())}

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from ascua.cli import SWEPT, parse_arguments
-from ascua.flags import options_of
+from ascua.server.flags.engine import options_of
 
 VLLM, SGLANG = "--speculative-config", "--speculative-algorithm"
 

@@ -6,8 +6,8 @@ import pytest
 
 from ascua import __version__
 from ascua.cli import parse_arguments
-from ascua.flags import options_of
-from ascua.parallel_flags import choose_gpus
+from ascua.server.flags.engine import options_of
+from ascua.server.flags.parallel import choose_gpus
 from support.launch_lines import LINES, words_of
 
 KIMI_DP = {"mesh": "dp=16,ep=16", "hosts": 2, "coordinator": "127.0.0.1:5000", "port": 8000, "memory_fraction": 0.85}
@@ -197,7 +197,7 @@ def test_a_config_file_comes_between_the_line_and_the_variables(tmp_path, monkey
         ("enable-lora: true", "merge the adapter"),
         ("config: other.yaml", "another config"),
         ("hf-overrides: {a: !!python/object/apply:os.getcwd []}", "not valid YAML"),
-        pytest.param("#" * 2**21, "limit of 1 MiB", id="huge"),
+        pytest.param("#" * 2**21, "limit of 1024 KiB", id="huge"),
     ],
 )
 def test_a_bad_config_file_is_named(tmp_path, capsys, text, said):

@@ -117,7 +117,7 @@ SERVE: Table = {
     "--*attention-backend= --attention-config*= --moe-backend= --moe-runner-backend= --linear-backend=": KERNELS,
     "--nsa-*-backend= --dsa-*-backend= --sampling-backend= --dcp-comm-backend= --enable-flashinfer-*": KERNELS,
     "--disable-shared-experts-fusion --disable-custom-all-reduce --enable-symm-mem --enable-p2p-check": KERNELS,
-    # Several devices. Their numbers are in parallel_flags.py
+    # Several devices. Their numbers are in parallel.py
     "--prefill-context-parallel-size= -pcp= --attn-cp-size=": {"1": ALREADY, "*": Refused("give --cp, or --pp")},
     "--enable-deepep-moe --enable-ep-moe": "--enable-expert-parallel",
     "--moe-a2a-backend=": {"none": ALREADY, "*": "--enable-expert-parallel"},

@@ -9,9 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from .command import Repeated
 from .config_file import read_config_file
-from .flags import Repeated, truth
-from .foreign_flags import Outcome, Refused, Table, Unneeded
+from .foreign import Outcome, Refused, Table, Unneeded
+from .values import truth
 
 log = logging.getLogger(__name__)
 
