@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from unittest import mock
 
 # Before JAX is imported, here and in every server that a test starts.
@@ -9,7 +10,11 @@ import pytest
 
 from ascua.kernels import interpreter
 from support import tiny
+from support.live import with_folder
 from support.postgresql import running_postgresql
+from support.site import sitecustomize
+
+os.environ |= with_folder(Path(sitecustomize.__file__).parent)
 
 with mock.patch.dict(os.environ):  # for this process, and not for the servers that it starts
     interpreter.reserve_threads()

@@ -42,6 +42,7 @@ from ascua.kernels.weights import Weights
 from ascua.server.engine.messages import Logprob
 from support.check_cases import Scripted
 from support.check_engines import compile_engine
+from support.live import with_folder
 
 REAL, SMALL = ({case.name: case for case in cases()} for cases in (real_cases, small_cases))
 ENGINES = [name for name, case in REAL.items() if isinstance(case, EngineCase)]
@@ -90,9 +91,8 @@ sys.addaudithook(refuse_network)
 )
 def test_it_runs_on_a_bare_machine(tmp_path, only, count):
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", "-m", "ascua", "check", "--seconds", "3000", *only]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | with_folder(tmp_path), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "check.json").read_text())
     assert (report["kernels"], report["counts"]) == ("interpret", {"passed": count})

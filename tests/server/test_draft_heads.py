@@ -1,12 +1,11 @@
 """A trained toy and its heads, whose drafts are often right and sometimes wrong."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import ascua
-from ascua.server.engine.process import startup
+from ascua.server.engine.process.summary import warn_of_idle_head
+from ascua.server.engine.process.warm_up import time_steps
 from support import toy
 from support.drafting import Stepped, on_a_mesh
 from support.oracle import stats
@@ -24,8 +23,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engines(folder):
     """The first has the MTP layer, by `auto`, and long n-grams."""
-    with mock.patch.object(startup, "time_steps", lambda runner: np.ones(runner.limits.step_tokens + 1)):
-        return [ascua.Engine(folder, speculate=mode, **SMALL) for mode in ("auto", "off")]
+    return [ascua.Engine(folder, speculate=mode, **SMALL) for mode in ("auto", "off")]
 
 
 def accepted(engine):
@@ -104,3 +102,12 @@ def test_the_pallas_kernels_draft_as_the_reference_does(folder):
 
     # Both round to bfloat16, at different points.
     np.testing.assert_allclose(first_logits("interpret"), first_logits("reference"), atol=0.1)
+
+
+def test_a_head_that_cannot_pay_is_named_in_the_log(folder, caplog):
+    runner = ascua.Engine(folder, **SMALL)._core._device
+    measured = time_steps(runner)
+    assert len(measured) == runner.limits.step_tokens + 1 and measured[0] > 0 and (np.diff(measured) >= 0).all()
+    assert "will not run" not in caplog.text
+    warn_of_idle_head(np.arange(len(measured), dtype=float), runner.limits)  # a draft costs as much as a step
+    assert "will not run" in caplog.text

@@ -18,7 +18,7 @@ import pytest
 from ascua.bench.support.collector import collecting
 from support import tiny
 from support.cluster import Host, cluster
-from support.live import COMMAND, Client, wait_for, with_free_drafts
+from support.live import COMMAND, Client, wait_for
 from support.network import SECRET, started
 from support.prometheus import RECIPES, needs_prometheus, scraping
 from support.routing import address
@@ -46,7 +46,7 @@ def over_grpc(collector):
 @pytest.fixture(scope="module")
 def fleet(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
-    variables = SECRET | {"OTEL_BSP_SCHEDULE_DELAY": "100"} | with_free_drafts(folder)
+    variables = SECRET | {"OTEL_BSP_SCHEDULE_DELAY": "100"}
     with contextlib.ExitStack() as stack:
         collector = stack.enter_context(collecting())
         common = [*SIZES, "--log-format", "json", "--operator-key", "op", "--otlp-traces-endpoint"]

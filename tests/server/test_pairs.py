@@ -23,9 +23,8 @@ PAIRS += [(feature, "stages") for feature in (*FEATURES, "images")]
 PAIRS += [("hosts", "images", "stages"), ("hosts", "pools", "state", "stages"), ("hosts", "state", "tiers", "stages")]
 OF_EXPERTS = "all-to-all", "placement"
 PAIRS += [(feature, own) for own in OF_EXPERTS for feature in (*FEATURES, "images", "stages")] + [OF_EXPERTS]
-# Much at once, as each start takes long. But not drafts: on a busy machine, warm-up may find that they do not pay.
-IN_CI += [("pools", "tiers", "grammars", "stages")]
-PAIRS += [IN_CI[-1], ("pools", "tiers", "drafts", "grammars", "stages")]
+PAIRS += [("pools", "tiers", "drafts", "grammars", "stages")]  # much at once, as each start takes long
+IN_CI += [PAIRS[-1]]
 SIZES = {"dtype": "float32", "kv_tokens": 1024, "max_running": 1, "max_step_tokens": 4}
 FORMAT = {"type": "json_schema", "json_schema": {"type": "string", "pattern": "^(a{18}[bc]){3}$"}}
 
@@ -83,7 +82,7 @@ def ask(client, model, fields, is_queued):
 def test_a_pair_of_features_changes_no_reply(tiny_model, tmp_path, monkeypatch, pair):
     monkeypatch.setenv(*next(iter(SECRET.items())))
     model = tiny_model
-    # Mostly one letter, so that drafts pay whatever warm-up measured.
+    # Mostly one letter, so that drafts are right.
     prompt, settings = "abc" * 70, {"seed": 0, "max_tokens": 60, "logit_bias": {"97": 12}, "temperature": 1}
     is_trained = "heads" in pair and not {"cp", "state", "images"} & set(pair)
     if "images" in pair:

@@ -18,7 +18,7 @@ from ascua.server.http.offer import HEADER, sign_offer
 from ascua.server.router.pool import PROBE_EVERY_SECONDS
 from support import releases, tiny
 from support.cluster import by_flags, cluster
-from support.live import wait_for, with_free_drafts
+from support.live import wait_for
 from support.network import SECRET, free_port
 from support.relay import relay
 from support.routing import routing
@@ -66,10 +66,7 @@ def split(logs, model, prefill_flags, decode_flags, hosts=(1, 1)):
 @pytest.fixture(scope="module")
 def pools(tiny_model, tmp_path_factory):
     sizes, folder = "--max-running 4 --max-step-tokens 16", tmp_path_factory.mktemp("pools")
-    with (
-        mock.patch.dict("os.environ", with_free_drafts(folder)),
-        split(folder, tiny_model, f"{sizes} --max-context 1600", f"{sizes} --store-responses") as pools,
-    ):
+    with split(folder, tiny_model, f"{sizes} --max-context 1600", f"{sizes} --store-responses") as pools:
         yield pools
 
 

@@ -1,13 +1,10 @@
 """Replies with drafts equal those without, on the real programs."""
 
 import random
-from unittest import mock
 
-import numpy as np
 import pytest
 
 import ascua
-from ascua.server.engine.process import startup
 from support import releases
 from support.live import SMALL as SMALL_FLAGS
 from support.live import serving
@@ -32,9 +29,7 @@ def prompts(seed):
 
 
 def pair(folder, **options):
-    """Drafts seem to cost nothing, so that many are taken however noisy the machine is."""
-    with mock.patch.object(startup, "time_steps", lambda runner: np.ones(runner.limits.step_tokens + 1)):
-        return [ascua.Engine(folder, dtype="float32", speculate=mode, **SMALL | options) for mode in ("ngram", "off")]
+    return [ascua.Engine(folder, dtype="float32", speculate=mode, **SMALL | options) for mode in ("ngram", "off")]
 
 
 @pytest.fixture(scope="module")

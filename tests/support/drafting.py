@@ -30,15 +30,9 @@ def assert_drafts_match(found, run):
 
 
 class Stepped:
-    """Drafts seem to cost nothing, so that all are taken however noisy the machine is."""
-
     def __init__(self, folder, **options):
         options = Options(**SMALL | options)
-        with (
-            mock.patch.object(startup, "time_steps", lambda runner: np.ones(runner.limits.step_tokens + 1)),
-            mock.patch.object(Programs, "shows_drafts", True),
-            mock.patch.dict("os.environ", SECRET),
-        ):
+        with mock.patch.object(Programs, "shows_drafts", True), mock.patch.dict("os.environ", SECRET):
             self.core, self.port = startup.start_core(str(folder), folder, options, Hosts(options))
         self.totals, self.results, commit = self.core.scheduler.totals, [], self.core.scheduler.commit
         self.core.scheduler.commit = lambda result: self.results.append(result) or commit(result)

@@ -15,12 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-P", "-m", "ascua"]
 SMALL = ["--dtype", "float32", "--kv-tokens", "1024", "--max-running", "4", "--max-step-tokens", "16"]
-# Every step seems to cost the same, so that drafts are taken however noisy the machine was at warm-up.
-FREE_DRAFTS = """
-from ascua.server.engine.scheduler.drafts import DraftPolicy, np
-measured = DraftPolicy.__init__
-DraftPolicy.__init__ = lambda self, seconds, most: measured(self, np.ones_like(seconds), most)
-"""
 
 
 class Client(httpx.Client):
@@ -52,16 +46,14 @@ class Client(httpx.Client):
         wait_for(lambda: not any(map(self.metric, gauges)))
 
 
+def with_folder(folder):
+    """The variable for a process that imports from there first."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def with_support():
     """The variables for a process that imports this package."""
-    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-
-
-def with_free_drafts(folder):
-    """The variable for a server that has them."""
-    (folder / "sitecustomize.py").write_text(FREE_DRAFTS)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    return os.environ | with_folder(Path(__file__).parents[1])
 
 
 def wait_for(condition, seconds=60):

@@ -45,7 +45,7 @@ from .core import EngineCore
 from .graphs import compile_graphs, fits_in_graphs, wants_graphs
 from .opening import activation_dtype, check_draft_travels, open_to_serve, with_head
 from .seeing import open_sight
-from .summary import log_images, log_summary
+from .summary import log_images, log_summary, warn_of_idle_head
 from .warm_up import time_steps, warm_up
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ def start_core(model: str, folder: Path, options: Options, hosts: Hosts) -> tupl
     started, stores = time.monotonic(), Stores(options) if options.tiers else None
     runner, step_seconds, image_limit, pools = start_runner(model, folder, options, hosts, stores)
     log.info("Loaded and warmed up in %.1f s", time.monotonic() - started)
+    warn_of_idle_head(step_seconds, runner.limits)
     reuse = not options.no_prefix_cache
     scheduler = Scheduler(runner.limits, options.queue_timeout, reuse_prefixes=reuse, step_seconds=step_seconds)
     programs = runner.runners[0].programs

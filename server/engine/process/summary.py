@@ -4,6 +4,7 @@ import logging
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ....checkpoints.describe import stages_of
@@ -14,9 +15,11 @@ from ....model.layers.parameters import Role
 from ....sharding.mesh import fixes_devices
 from ..messages import NO_TOWER
 from ..options import Options
+from ..plan import Limits
 from ..planner.machine import Machine
 from ..planner.memory import GIB, image_bytes, own_size, size_of, weight_copies
 from ..planner.meshes import Candidate
+from ..scheduler.drafts import DraftPolicy
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,14 @@ def log_summary(chosen: Candidate, kernels: Kernels, machine: Machine, options: 
         log.info("Speculation: up to %d drafts from n-grams, where they pay", limits.drafts)
     else:
         log.info("Speculation: off%s", ", as a prefill pool does not decode" * (options.speculate != "off"))
+
+
+def warn_of_idle_head(step_seconds: np.ndarray, limits: Limits) -> None:
+    if limits.head_drafts and not DraftPolicy(step_seconds, limits).ever_pays(limits.slots):
+        log.warning(
+            "The draft head will not run, as steps with drafts took too long at warm-up. If the machine was busy, "
+            "start again; otherwise --speculate ngram frees the head's memory"
+        )
 
 
 def log_images(chosen: Candidate, limit: str) -> None:

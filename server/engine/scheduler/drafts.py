@@ -45,6 +45,9 @@ class DraftPolicy:
             best = max(best, (streams + GOOD_HEAD * drafts) / self._seconds[streams + drafts])
         return best > LEAST_GAIN * streams / self._seconds[streams]
 
+    def ever_pays(self, most_streams: int) -> bool:
+        return any(map(self.may_pay, range(1, min(most_streams, self._rows) + 1)))
+
     def share_out(self, sequences: list[Sequence], size: int, room: int) -> list[int]:
         """Each one's drafts, in a step that has `size` tokens without them and room for so many more."""
         grades = [*map(self._grade, sequences)]

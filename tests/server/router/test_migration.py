@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from ascua.server.chat.prompts import Prompter
 from ascua.server.router import pool
 from support.agents import glm_call, tool, write_family
 from support.cluster import cluster
-from support.live import wait_for
+from support.live import wait_for, with_folder
 from support.network import SECRET
 from support.routing import routing, sessions_of
 from support.scripted_process import scripted_processes
@@ -236,7 +235,7 @@ Scheduler.plan = plan
 @pytest.mark.slow
 def test_seeded_replies_of_a_real_model_outlive_their_decode_pool(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(STALL)
-    stalling = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))}
+    stalling = with_folder(tmp_path)
     flags = (
         "--dtype float32 --kv-tokens 4096 --max-running 8 --max-step-tokens 16 --min-transfer-tokens 64 --speculate off"
     )
