@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ascua.kernels import hopper, offline
+from ascua.kernels import hopper, mosaic, offline
 from ascua.kernels.batch import Batch
 from ascua.kernels.latent_attention import LatentHeads, LatentPages
 from ascua.kernels.paged_attention import Heads
@@ -98,3 +100,16 @@ def test_latent_attention_in_a_scan_that_writes_the_pool(name, head_count, token
     assert main.registers == 128  # which its four warpgroups share out
     assert report.temporary_bytes < queries.size * 2 + 32 * 2**20  # results; pieces and the rows to write
     assert control_flow(report) == ["while"]  # the scan
+
+
+def test_a_kernel_that_spills_and_does_not_wait_is_reported():
+    def body(source, target):
+        values = mosaic.load(source, plgpu.Layout.WGMMA)  # 512 for each thread
+        mosaic.store(target, values - lax.broadcast_in_dim(values.sum(1), values.shape, (0,)), conflict_free=False)
+
+    shape = Shape((64, 1024), jnp.float32)
+    params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+    (kernel,) = offline.compile_for(
+        plgpu.kernel(body, out_type=shape, kernel_name="wide", compiler_params=params), shape
+    ).kernels
+    assert kernel.name == "wide" and kernel.spilled_bytes and not kernel.waits_first
