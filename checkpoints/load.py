@@ -50,7 +50,8 @@ def fill_decoder(
         for holder, reader in readers:
             param = holder.weights if isinstance(holder, Linear) else holder.values
             recipe = _matrix(holder, kernels), holder.source.experts.share, param.get_value(), reader.shapes
-            zeros, insert = kept(("load", recipe), here.all, functools.partial(_compile, here, *recipe))
+            compile = functools.partial(_compile, here, *recipe)
+            zeros, insert = kept(("load", recipe), here.all, compile, has_collectives=False)
             stack = zeros()
             for _ in reader.firsts:
                 share = jax.tree.map(lambda *arrays: here.upload(arrays), *next(rounds)())

@@ -88,10 +88,10 @@ class Entry:
         return hashlib.sha256(self._path.name.encode() + data).digest()
 
 
-def kept[T](key: Any, devices: Sequence[Any], compile: Callable[[], T]) -> T:
+def kept[T](key: Any, devices: Sequence[Any], compile: Callable[[], T], *, has_collectives: bool = True) -> T:
     """What `compile` gives, which is a tree of programs for `devices`, or what it gave in an earlier process."""
     _turn_off_jax_cache()
-    if devices[0].platform == "cpu" and len(devices) > 1:  # once read back, these hang in their collectives
+    if has_collectives and devices[0].platform == "cpu" and len(devices) > 1:  # once read back, those hang
         return compile()
     entry = Entry(key, devices)
     if data := entry.read():
