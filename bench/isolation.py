@@ -7,6 +7,7 @@ Each case is sent at two sizes, ten times apart, so time and memory should grow 
 
 import argparse
 import contextlib
+import gc
 import json
 import random
 import threading
@@ -139,6 +140,7 @@ def measure(folder: str, names: list[str], has_router: bool) -> Iterator[list[ob
         (server,) = stack.enter_context(running([*STAND_IN, "--model", folder, "--step-ms", str(STEP_MS)]))
         if has_router:
             (server,) = stack.enter_context(running([*ASCUA, "router", "--replica", server.url]))
+        gc.freeze()  # or a collection in this process would look like a pause of the server's
         watch = Watch(server)
         time.sleep(1)
         for (name, size), body in {("nothing", 0): b"", **bodies}.items():

@@ -1,6 +1,7 @@
 """The life of a router: listen, find the replicas, serve, drain."""
 
 import asyncio
+import gc
 import os
 import signal
 from collections.abc import Callable
@@ -42,6 +43,7 @@ async def route(options: RouterOptions) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     allow_many_sockets()
+    gc.freeze()  # or a full collection walks every module while streams wait
     await run(options, signals, lambda url: print(f"Ascua's router is listening at {url}", flush=True))
 
 
