@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
 
 from ...sharding.layout import Shard
 from ..config import Config, Delta
@@ -22,23 +23,24 @@ class DeltaAttention(Module):
         outputs: dict[str, int | Shard] = {f"{name}_a_proj": shape.dim for name in narrow}
         outputs |= {f"{name}_proj": width for name in ("qkvg" if shape.has_full_gate else "qkv")}
         self.inputs = projection(stack, config.hidden, outputs | {"b_proj": heads})
-        self.inputs.outputs = self.inputs.shape[2]  # to cut off its padding would take a launch
-        self.up = _side_by_side(stack, [f"{name}_b_proj.weight" for name in narrow], shape.dim, width)
+        self.inputs.pad_outputs(64)  # for the next product to read in place, as a slice would take a launch
+        self.up = _block_diagonal(stack, [f"{name}_b_proj.weight" for name in narrow], shape.dim, width)
         self.taps = _taps(stack, width, shape.taps)
-        self.decay_bias, self.log_rates = Table(stack, {"dt_bias": (width,)}), Table(stack, {"A_log": (heads,)})
+        self.decay_bias, self.rates = Table(stack, {"dt_bias": (width,)}), Table(stack, {"A_log": (heads,)})
+        self.rates.source = replace(self.rates.source, to_groups=jnp.exp)  # once, as in a step it would take a launch
         self.norm = Norm(stack, "o_norm", shape.dim, config.norm_eps)
         self.out = projection(stack, width, {"o_proj": config.hidden})
 
     def __call__(self, x: jax.Array, memory: Memory, at: Position, step: ForwardBatch) -> tuple[jax.Array, Memory]:
         plan, states, scratch = step.recurrence, memory.pool.states, memory.pool.scratch
         assert plan and states and scratch and scratch.log is not None
-        where, dim, width = (at.stack, step.count, step.kernels), self.shape.dim, self.up.outputs
+        where, width = (at.stack, step.count, step.kernels), self.heads * self.shape.dim
         projected, is_full = self.inputs(x, *where), self.shape.has_full_gate
-        ends = itertools.accumulate([self.up.shape[1] * dim, 3 * width, is_full * width, self.heads])
-        narrow, qkv, gates, betas, _ = jnp.split(projected, list(ends), axis=1)
-        # A matrix by head reads the start of its rows, so one alone needs no slice.
-        widened = self.up.by_head(projected[:, None] if is_full else narrow.reshape(len(x), 2, dim), *where)
-        rows, gates = jnp.concatenate([qkv, widened[:, 0], betas], axis=1), gates if is_full else widened[:, 1]
+        ends = itertools.accumulate([self.up.inputs, 3 * width, is_full * width, self.heads])
+        _, qkv, gates, betas, _ = jnp.split(projected, list(ends), axis=1)
+        # A matrix by head reads the start of its rows.
+        decays, widened_gates = jnp.split(self.up.by_head(projected[:, None], *where)[:, 0], [width], axis=1)
+        rows, gates = jnp.concatenate([qkv, decays, betas], axis=1), gates if is_full else widened_gates
 
         joined, history, log = plan.join(rows, states.history, scratch.log, at.recurrent)
         queries, keys, values = (self._convolve(joined, plan.windows, part * width, at.stack) for part in range(3))
@@ -59,7 +61,7 @@ class DeltaAttention(Module):
 
     def _log_decays(self, projected: jax.Array, layer: jax.Array) -> jax.Array:
         biased = (projected + self.decay_bias[layer]).reshape(len(projected), self.heads, -1)
-        rates, floor = jnp.exp(self.log_rates[layer])[:, None], self.shape.floor
+        rates, floor = self.rates[layer][:, None], self.shape.floor
         return -rates * jax.nn.softplus(biased) if floor is None else floor * jax.nn.sigmoid(rates * biased)
 
 
@@ -75,8 +77,8 @@ def _transposed(matrices: jax.Array) -> jax.Array:
     return matrices.mT
 
 
-def _side_by_side(stack: Stack, names: list[str], inputs: int, outputs: Shard) -> Linear:
-    """Matrices with inputs of their own, as the heads of one product."""
+def _block_diagonal(stack: Stack, names: list[str], inputs: int, outputs: Shard) -> Linear:
+    """Small matrices with inputs of their own, as one product."""
     parts, count = tuple((name, (outputs, Shard.of(inputs))) for name in names), len(names)
-    source = Source(stack, parts, "exact", to_groups=lambda matrix: matrix.reshape(count, -1, inputs))
-    return Linear(source, inputs, outputs.share, count)
+    source = Source(stack, parts, "exact", to_groups=lambda matrix: block_diag(*jnp.split(matrix, count))[None])
+    return Linear(source, count * inputs, count * outputs.share, 1)

@@ -81,9 +81,13 @@ class Experts(Module):
             beside = [self.shared.part(arrived.rows[-1], layer, step)] if self.shared and self.is_beside else []
             apart = [self.shared(x, layer, step)] if self.shared and not self.is_beside else []
         with jax.named_scope("combine"):
-            parts = [mixed, *beside] if self.latent else [sum(beside, mixed)]
-            mixed, *beside = (arrived.back(part.astype(x.dtype) if exchange.split.spans else part) for part in parts)
-            mixed = sum(beside, self.latent.restore(mixed.astype(x.dtype), *where)) if self.latent else mixed
+            # One array comes back: with a latent space, the shared expert's columns follow the routed ones'.
+            parts = jnp.concatenate([mixed, *beside], axis=1) if self.latent else sum(beside, mixed)
+            mixed = arrived.back(parts.astype(x.dtype) if exchange.split.spans else parts)
+            if self.latent:
+                latents, shared = jnp.split(mixed, [self.routing.latent], axis=1)
+                mixed = self.latent.restore(latents.astype(x.dtype), *where)
+                mixed = mixed + shared if beside else mixed
             return sum(apart, exchange.join(mixed))
 
     def traffic(self, tokens: float, value_bytes: int) -> Traffic:

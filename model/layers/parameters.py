@@ -99,6 +99,13 @@ class Linear(Module):
         self.storage: Storage = "bfloat16"
         self.weights: nnx.Param[Any] = nnx.Param(jax.ShapeDtypeStruct(self.shape, jnp.bfloat16))
 
+    def pad_outputs(self, multiple: int) -> None:
+        """Its results then end in zeros."""
+        layers, groups, rows, columns = self.shape
+        self.outputs = rows + -rows % multiple
+        self.shape = layers, groups, self.outputs, columns
+        self.weights.set_value(self.weights.get_value().update(shape=self.shape))
+
     def store_as(self, storage: Storage, kernels: Kernels) -> None:
         """Gives the weights the shapes that they will have once loaded."""
         share, block = self.columns.share, COLUMNS_PER_SCALE.get(storage, 1)

@@ -10,7 +10,6 @@ needs_compiler = pytest.mark.skipif(
     bool(offline.missing_packages()), reason="compiling for Hopper needs the test extra"
 )
 K3_MESH = "tp=16,ep=2,cp=8"
-MOST_LAUNCHES = {"kimi-k3.1-pro": 41}  # in a decode layer. Its indexers add three to K3's, and others have 40
 
 
 @pytest.mark.parametrize("model", ["kimi-k3", "kimi-k3.1-pro"])
@@ -28,6 +27,7 @@ def test_sixteen_h200s_hold_sixteen_requests_of_128k_with_their_snapshots(model)
         pytest.param("kimi-k3", "h200", 16, K3_MESH, marks=pytest.mark.slow),
         pytest.param("glm-5.3-flash", "h100", 8, "tp=8,ep=2,cp=8", marks=pytest.mark.exhaustive),
         pytest.param("glm-5.3-flash", "h200", 4, "tp=4,ep=1", marks=pytest.mark.exhaustive),
+        pytest.param("glm-5.3-flash", "h200", 4, "tp=4,ep=1,cp=4", marks=pytest.mark.exhaustive),
         pytest.param("kimi-k3.1-pro", "h200", 16, K3_MESH, marks=pytest.mark.exhaustive),
         pytest.param("kimi-linear-48b-a3b-instruct", "h200", 1, "tp=1", marks=pytest.mark.exhaustive),
     ],
@@ -42,5 +42,5 @@ def test_it_fits_and_its_state_is_updated_in_place(model, gpu, gpus, mesh):
         assert step["temp_bytes_per_gpu"] < kinds["working"]
         assert not any(kernel["spilled_bytes"] for kernel in step["kernels"])
     assert answer["steps"]["decode"]["temp_bytes_per_gpu"] < 10**9
-    assert launches <= MOST_LAUNCHES.get(model, 40)
+    assert launches <= 40
     assert 0.9 <= answer["estimate"]["launches_per_layer"] / launches <= 1.1

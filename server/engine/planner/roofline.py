@@ -142,8 +142,7 @@ class Step:
         pallas = self._matrices.total() + (2 + is_latent) * paged + (layers - paged) + 2 * routed + 5 * indexers
         # Norms, rotation, the residual and loops' counters. XLA also writes keys and values, and rounds them to FP8.
         each = 7 if is_latent else 16 if self._decoder.kv_dtype == jnp.float8_e4m3fn else 9
-        mixing = 4 if config.routing and config.routing.latent else 1
-        xla = each * layers + mixing * routed + 4 * indexers + STEP_LAUNCHES * self._stages
+        xla = each * layers + routed + 4 * indexers + STEP_LAUNCHES * self._stages
         xla += RECURRENT_LAUNCHES * (layers - paged)
         pallas += 2 * layers * bool(config.residual)  # each sublayer reads it by a kernel
         if isinstance(config.residual, Streams):  # which it projects first, and writes apart from the next norm
