@@ -226,6 +226,10 @@ def test_s23_a_stalled_transfer_has_a_deadline_and_its_late_pages_go_nowhere(poo
         pools.prefill.wait_until_idle()
         assert logprobs(pools.decode, owner) == pytest.approx(first, abs=0.002)
     assert pools.decode.metric(MOVED) == before + moved
+    # It may have been frozen for long enough to be unready, and later tests need the router to offer it.
+    wait_for(lambda: pools.prefill.get("/ready").status_code == 200)
+    time.sleep(2 * PROBE_EVERY_SECONDS)
+    wait_for(lambda: pools.router.metric("ascua:router_replica_ready") == 2)
 
 
 def test_s24_a_prompt_too_long_for_prefill_is_computed_where_it_decodes(pools):
