@@ -150,7 +150,7 @@ def test_every_panel_has_data_and_alerts_follow_the_fleet(fleet, tmp_path):
         assert all(decode.metric("ascua:rank_generation_tokens_total", rank=rank) for rank in "01")
         assert decode.metric("ascua:account_generation_tokens_total") == decode.metric("vllm:generation_tokens_total")
 
-        with decode.begin(COMPLETIONS, prompt=[1], n=4, max_tokens=200, ignore_eos=True):
+        with decode.begin(COMPLETIONS, prompt=[1], n=4, max_tokens=450, ignore_eos=True):
             wait_for(lambda: decode.metric("vllm:num_requests_running"))
             assert [ask(decode).status_code for _ in range(4)] == [429] * 4
         decode.wait_until_idle()
@@ -159,4 +159,5 @@ def test_every_panel_has_data_and_alerts_follow_the_fleet(fleet, tmp_path):
         await_alerts({"AscuaOverloaded", "AscuaDown", "AscuaPrefillFallbacks"})
         fleet.hosts["decode"].process.send_signal(signal.SIGTERM)
         await_alerts({"AscuaNoReplica", "AscuaServerErrors"}, lambda: ask(router, [1]))
-    assert lines_of(fleet.hosts["router"])[-1]["reason"] == "No replica is ready"
+    assert ask(router, [1]).status_code == 503  # the last may have come while the replica was only stopping
+    wait_for(lambda: "No replica is ready" in [line.get("reason") for line in lines_of(fleet.hosts["router"])])
