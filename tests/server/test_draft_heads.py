@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ascua
-from ascua.server.engine.process.summary import warn_of_idle_head
+from ascua.server.engine.process import startup
 from ascua.server.engine.process.warm_up import time_steps
 from support import toy
 from support.drafting import Stepped, on_a_mesh
@@ -104,10 +104,11 @@ def test_the_pallas_kernels_draft_as_the_reference_does(folder):
     np.testing.assert_allclose(first_logits("interpret"), first_logits("reference"), atol=0.1)
 
 
-def test_a_head_that_cannot_pay_is_named_in_the_log(folder, caplog):
+def test_a_head_that_cannot_pay_is_named_in_the_log(folder, caplog, monkeypatch):
     runner = ascua.Engine(folder, **SMALL)._core._device
     measured = time_steps(runner)
     assert len(measured) == runner.limits.step_tokens + 1 and measured[0] > 0 and (np.diff(measured) >= 0).all()
     assert "will not run" not in caplog.text
-    warn_of_idle_head(np.arange(len(measured), dtype=float), runner.limits)  # a draft costs as much as a step
+    monkeypatch.setattr(startup, "time_steps", lambda _: np.arange(len(measured)))  # a draft costs as much as a step
+    ascua.Engine(folder, **SMALL)
     assert "will not run" in caplog.text

@@ -81,6 +81,10 @@ def lines_of(host):
     return [json.loads(line) for line in host.log.splitlines()]
 
 
+def last_request(host):
+    return [line for line in lines_of(host) if line["message"] == "Request"][-1]
+
+
 def test_one_trace_and_one_id_follow_a_request_through_all_three(fleet):
     trace, parent = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
     ask(fleet.router, headers={"traceparent": f"00-{'1' * 32}-{parent}-00"})  # which its client does not sample
@@ -160,4 +164,4 @@ def test_every_panel_has_data_and_alerts_follow_the_fleet(fleet, tmp_path):
         fleet.hosts["decode"].process.send_signal(signal.SIGTERM)
         await_alerts({"AscuaNoReplica", "AscuaServerErrors"}, lambda: ask(router, [1]))
     assert ask(router, [1]).status_code == 503  # the last may have come while the replica was only stopping
-    wait_for(lambda: "No replica is ready" in [line.get("reason") for line in lines_of(fleet.hosts["router"])])
+    wait_for(lambda: last_request(fleet.hosts["router"]).get("reason") == "No replica is ready")
